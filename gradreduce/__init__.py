@@ -1,0 +1,1 @@
+"""Gradient reduction, compression and image losses for data-parallel JAX."""
