@@ -1,0 +1,137 @@
+"""Broadcasts of arrays. They travel as bytes, since arithmetic would alter -0.0 and denormals."""
+
+import dataclasses
+import hashlib
+import json
+from collections.abc import Sequence
+from typing import Any, TypeVar, cast
+
+import jax
+import numpy as np
+from numpy.typing import NDArray
+
+from gradreduce.cluster._exchange import exchange
+from gradreduce.cluster._job import current_job
+from gradreduce.cluster._objects import allgather_text, broadcast_pickled, checked_root
+
+T = TypeVar("T")
+
+
+def broadcast_parameters(tree: T, root_rank: int = 0) -> T:
+    """Returns the root's pytree in every process, each leaf with its type and its bits.
+
+    Leaves may be JAX or NumPy arrays, PRNG keys, or anything that cloudpickle can pickle. Where
+    this process's `tree` has an array of the same path and shape, the result is placed on the
+    same devices. Off the root, `tree` may also be None.
+    """
+    job = current_job()
+    root_rank = checked_root(job, root_rank)
+    with_paths, structure = jax.tree.flatten_with_path(tree)
+    paths = [jax.tree_util.keystr(path) for path, _ in with_paths]
+    own = [leaf for _, leaf in with_paths]
+    for path, leaf in zip(paths, own, strict=True):
+        if isinstance(leaf, jax.core.Tracer):
+            raise TypeError(
+                f"broadcast_parameters got a traced value at tree{path}. Call it outside jit and "
+                "pmap; inside them, use gradreduce.bprop.broadcast."
+            )
+
+    def pack() -> Any:
+        return structure, paths, [_pack(*entry) for entry in zip(paths, own, strict=True)]
+
+    call = f"broadcast_parameters(root_rank={root_rank})"
+    received = broadcast_pickled(job, call, root_rank, pack, on_root=None)
+    if received is None:  # Rebuilt on the root too, so that dicts have one order on all ranks.
+        return cast(T, jax.tree.unflatten(structure, own))
+    root_structure, root_paths, leaves = received
+    own_by_path = dict(zip(paths, own, strict=True))
+    leaves = [
+        _unpack(leaf, like=own_by_path.get(path))
+        for path, leaf in zip(root_paths, leaves, strict=True)
+    ]
+    return cast(T, jax.tree.unflatten(root_structure, leaves))
+
+
+def broadcast_arrays(arrays: Sequence[Any], root_rank: int = 0) -> list[NDArray[Any]]:
+    """Returns the root's arrays as NumPy arrays, bit for bit. It needs no secret.
+
+    All ranks must pass the same shapes and dtypes; pass PRNG keys as `jax.random.key_data`.
+    Only arrays that differ on some rank are sent.
+    """
+    job = current_job()
+    root_rank = checked_root(job, root_rank)
+    own = [np.asarray(_local_copy(f"[{i}]", array)) for i, array in enumerate(arrays)]
+    for index, array in enumerate(own):
+        if array.dtype.hasobject:
+            raise TypeError(f"Array {index} holds Python objects. Use broadcast_object for it.")
+    if job.size == 1:
+        return own
+    call = f"broadcast_arrays(root_rank={root_rank})"
+    summary = [[f"{a.dtype}{list(a.shape)}", hashlib.sha256(_raw(a)).hexdigest()] for a in own]
+    summaries = [json.loads(text) for text in allgather_text(json.dumps(summary), call)]
+    _check_types([[kind for kind, _ in summary] for summary in summaries])
+    differing = [i for i in range(len(own)) if len({summary[i][1] for summary in summaries}) > 1]
+    if not differing:
+        return own
+
+    sent = differing if job.rank == root_rank else []
+    payload = b"".join(_raw(own[index]) for index in sent)
+    data = memoryview(exchange(job, call, lambda: payload, authenticate=False)[root_rank])
+    for index in differing if job.rank != root_rank else []:
+        like = own[index]
+        own[index] = np.frombuffer(data[: like.nbytes], like.dtype).reshape(like.shape).copy()
+        data = data[like.nbytes :]
+    return own
+
+
+def _check_types(types_by_rank: list[list[str]]) -> None:
+    expected = types_by_rank[0]
+    for rank, types in enumerate(types_by_rank):
+        if len(types) != len(expected):
+            raise ValueError(
+                f"Rank {rank} passed {len(types)} arrays to broadcast and rank 0 {len(expected)}."
+            )
+        for index, (found, wanted) in enumerate(zip(types, expected, strict=True)):
+            if found != wanted:
+                raise ValueError(f"Array {index} is {found} on rank {rank} and {wanted} on rank 0.")
+
+
+def _raw(array: NDArray[Any]) -> memoryview:
+    return np.ascontiguousarray(array).reshape(-1).view(np.uint8).data
+
+
+@dataclasses.dataclass(frozen=True)
+class _Key:
+    """A typed PRNG key in transit."""
+
+    data: jax.Array
+    implementation: Any
+
+
+def _pack(path: str, leaf: Any) -> Any:
+    if isinstance(leaf, jax.Array) and jax.dtypes.issubdtype(leaf.dtype, jax.dtypes.prng_key):
+        return _Key(_local_copy(path, jax.random.key_data(leaf)), jax.random.key_impl(leaf))
+    return _local_copy(path, leaf)
+
+
+def _local_copy(path: str, leaf: Any) -> Any:
+    if not isinstance(leaf, jax.Array) or leaf.is_fully_addressable:
+        return leaf
+    if not leaf.is_fully_replicated:
+        raise ValueError(
+            f"The array at tree{path} is sharded across processes, so no rank holds it whole. "
+            "Broadcast it before sharding it."
+        )
+    return leaf.addressable_data(0)
+
+
+def _unpack(leaf: Any, like: Any) -> Any:
+    if isinstance(leaf, _Key):
+        leaf = jax.random.wrap_key_data(leaf.data, impl=leaf.implementation)
+    both_arrays = isinstance(leaf, jax.Array) and isinstance(like, jax.Array)
+    if not both_arrays or leaf.shape != like.shape or not like.committed:
+        return leaf
+    if like.is_fully_addressable:
+        return jax.device_put(leaf, like.sharding)
+    # Here `device_put` would start a collective, in which the root takes no part.
+    return jax.make_array_from_callback(leaf.shape, like.sharding, lambda index: leaf[index])

@@ -1,0 +1,87 @@
+"""Every use of private JAX API in gradreduce."""
+
+import contextlib
+from collections.abc import Iterator
+from typing import Any
+from unittest import mock
+
+import jax
+from jax._src import distributed, xla_bridge
+from jax._src.lib import _jax
+
+
+def process_id_and_count() -> tuple[int, int]:
+    """Like `jax.process_index` and `jax.process_count`, but starts no backend."""
+    return distributed.global_state.process_id, distributed.global_state.num_processes
+
+
+def backend_has_started() -> bool:
+    """Whether a device has been used, after which a process can no longer join a job."""
+    return xla_bridge.backends_are_initialized()
+
+
+@contextlib.contextmanager
+def uncompressed_store() -> Iterator[None]:
+    """Keeps `jax.distributed.initialize` from turning on gzip, which is slow on array data."""
+    make_client = _jax.get_distributed_runtime_client
+
+    def make_uncompressed_client(*args: Any, **options: Any) -> Any:
+        return make_client(*args, **{**options, "use_compression": False})
+
+    with mock.patch.object(_jax, "get_distributed_runtime_client", make_uncompressed_client):
+        yield
+
+
+def bind_gloo(*, interface: str | None, address: str) -> None:
+    """Makes CPU collectives listen on `interface`, or else on `address`.
+
+    Call it between `jax.distributed.initialize` and the first use of a device.
+    """
+    if jax.config.values["jax_cpu_collectives_implementation"] != "gloo":
+        return
+    where = {"interface": interface} if interface else {"hostname": address}
+
+    def make_backend() -> Any:
+        return xla_bridge.make_cpu_client(_jax.make_gloo_tcp_collectives(_client(), **where))
+
+    xla_bridge.register_backend_factory("cpu", make_backend, priority=0, fail_quietly=False)
+
+
+def _client() -> Any:
+    # Looked up on each use: a reference held here would outlive `jax.distributed.shutdown`.
+    client = distributed.global_state.client
+    if client is None:
+        raise RuntimeError("This process has left its job: jax.distributed.shutdown() was called.")
+    return client
+
+
+def store_put(key: str, value: bytes) -> None:
+    """Writes a new key to the key-value store that rank 0 serves."""
+    _client().key_value_set_bytes(key, value)
+
+
+def store_increment(key: str) -> int:
+    """Adds one to a counter, atomically, and returns its new value."""
+    return int(_client().key_value_increment(key, 1))
+
+
+def store_wait(key: str, seconds: float) -> bool:
+    """Waits for a key and returns whether it came."""
+    try:
+        _client().blocking_key_value_get_bytes(key, max(1, round(seconds * 1000)))
+    except jax.errors.JaxRuntimeError as error:
+        if "DEADLINE_EXCEEDED" in str(error):
+            return False
+        raise
+    return True
+
+
+def store_list(directory: str) -> dict[str, bytes]:
+    """The values in a directory, by the last part of their keys."""
+    entries = _client().key_value_dir_get_bytes(directory)
+    return {key.rpartition("/")[2]: value for key, value in entries}
+
+
+def store_delete(directory: str) -> None:
+    """Deletes a directory with everything in it."""
+    _client().key_value_delete(directory)

@@ -1,0 +1,75 @@
+"""The job that this process belongs to."""
+
+import dataclasses
+import os
+import threading
+
+import jax
+
+from gradreduce.cluster import _jax_private, _variables
+from gradreduce.cluster._rounds import Rounds
+
+
+@dataclasses.dataclass
+class Job:
+    """This process's view of its job."""
+
+    rank: int
+    size: int
+    rounds: Rounds
+    local_rank: int | None = None
+    own_secret: str | None = dataclasses.field(default=None, repr=False)
+    is_watched: bool = False  # Whether `init` has set up fast failure.
+    lock: threading.Lock = dataclasses.field(default_factory=threading.Lock)
+
+    @property
+    def secret(self) -> bytes | None:
+        """The key that authenticates pickles."""
+        secret = self.own_secret or os.environ.get(_variables.SECRET)
+        return os.fsencode(secret) if secret else None
+
+
+_job: Job | None = None
+
+
+def joined_job() -> Job | None:
+    """The job joined by `init` or by `jax.distributed.initialize`, if there is one."""
+    global _job
+    if _job is None and jax.distributed.is_initialized():
+        rank, size = _jax_private.process_id_and_count()
+        _job = Job(rank, size, Rounds(rank, size, _variables.timeout_seconds()))
+    return _job
+
+
+def current_job() -> Job:
+    """The joined job, or else a job of this process alone."""
+    job = joined_job()
+    if job is not None:
+        return job
+    launched = _variables.integer(_variables.SIZE) or 1
+    if launched > 1:
+        raise RuntimeError(
+            f"This is one of {launched} processes, but it has not joined them. Call gr.init() at "
+            "the start of the script."
+        )
+    return Job(0, 1, Rounds(0, 1, _variables.DEFAULT_TIMEOUT), local_rank=0)
+
+
+def rank() -> int:
+    """This process's number in the job, from 0. It counts processes, not devices."""
+    return current_job().rank
+
+
+def size() -> int:
+    """The number of processes in the job: 1 when run alone."""
+    return current_job().size
+
+
+def local_rank() -> int:
+    """This process's number among the job's processes on its machine, from 0."""
+    job = current_job()
+    if job.local_rank is None and job.size > 1:
+        raise RuntimeError(
+            "The local rank is not known yet. Call gr.init() after jax.distributed.initialize()."
+        )
+    return job.local_rank or 0

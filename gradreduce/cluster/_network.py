@@ -1,0 +1,102 @@
+"""Addresses, ports, and the JSON lines that ranks send each other outside JAX."""
+
+import contextlib
+import ipaddress
+import json
+import socket
+import sys
+from collections.abc import Iterator
+from typing import Any
+
+LOOPBACK = "127.0.0.1"
+_LONGEST_MESSAGE = 1 << 16
+
+
+def split_address(address: str) -> tuple[str, int]:
+    """Splits "host:port" or "[ipv6]:port"."""
+    host, _, port = str(address).rpartition(":")
+    if not host or not port.isdecimal() or not 0 < int(port) < 65536:
+        raise ValueError(
+            f"The coordinator's address must be 'host:port', such as 'node0:29500', "
+            f"not {address!r}."
+        )
+    host = host.strip("[]")
+    return LOOPBACK if host == "localhost" else host, int(port)
+
+
+def join_address(host: str, port: int) -> str:
+    """The inverse of `split_address`."""
+    return f"[{host}]:{port}" if ":" in host else f"{host}:{port}"
+
+
+def is_loopback(host: str) -> bool:
+    """Whether `host` is a loopback address. A name is not, since it may mean more elsewhere."""
+    try:
+        return ipaddress.ip_address(host).is_loopback
+    except ValueError:
+        return False
+
+
+def check_interface(name: str) -> None:
+    """Refuses a network interface that this machine lacks."""
+    names = [known for _, known in socket.if_nameindex()]
+    if name not in names:
+        raise ValueError(
+            f"This machine has no network interface {name!r}. Choose one of: {', '.join(names)}."
+        )
+
+
+@contextlib.contextmanager
+def reserved_loopback_address() -> Iterator[str]:
+    """A free address on which rank 0 can listen, and which the system gives to nobody else."""
+    with socket.socket() as holder:
+        holder.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+        holder.bind((LOOPBACK, 0))
+        address = join_address(*holder.getsockname())
+        if sys.platform != "linux":  # Elsewhere a bound socket keeps rank 0 out too.
+            holder.close()
+        yield address
+
+
+class Link:
+    """A TCP connection that carries small JSON objects, one to a line."""
+
+    def __init__(self, connection: socket.socket) -> None:
+        connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+        connection.settimeout(1.0)
+        self.connection = connection
+        self.inbox: list[dict[str, Any]] = []
+        self._partial_line = b""
+
+    @property
+    def local_address(self) -> str:
+        """The IP address of this end."""
+        return str(self.connection.getsockname()[0]).removeprefix("::ffff:")
+
+    def fileno(self) -> int:
+        """Lets a selector watch the link."""
+        return self.connection.fileno()
+
+    def send(self, **message: Any) -> None:
+        """Sends a message. A broken link is reported by `receive`, not here."""
+        with contextlib.suppress(OSError):
+            self.connection.sendall(json.dumps(message).encode() + b"\n")
+
+    def receive(self) -> bool:
+        """Adds to `inbox`. Returns False if the other end has gone or speaks another protocol."""
+        try:
+            data = self.connection.recv(_LONGEST_MESSAGE)
+            *lines, self._partial_line = (self._partial_line + data).split(b"\n")
+            messages = [json.loads(line) for line in lines]
+        except TimeoutError as error:
+            return error.errno is None  # With an errno it is TCP that gave up, not this wait.
+        except (OSError, ValueError, RecursionError):
+            return False
+        if not all(isinstance(message, dict) for message in messages):
+            return False
+        self.inbox += messages
+        return bool(data) and len(self._partial_line) < _LONGEST_MESSAGE
+
+    def close(self) -> None:
+        """Closes this process's handle on the connection."""
+        self.connection.close()

@@ -1,0 +1,109 @@
+"""One rank as the launcher sees it: a process group whose output is tagged with the rank."""
+
+import contextlib
+import os
+import signal
+import subprocess
+import threading
+from collections.abc import Iterator, Sequence
+from typing import IO
+
+_LONGEST_LINE = 1 << 20
+_output_lock = threading.Lock()
+
+
+class Worker:
+    """Starts a rank and passes its output on, a whole line at a time."""
+
+    def __init__(
+        self, rank: int, command: Sequence[str], env: dict[str, str], cores: list[int] | None
+    ) -> None:
+        self.rank = rank
+        self.status: int | None = None  # Negative for a signal, as in `subprocess`.
+        self.last_error_line = ""
+        with _pinned_to(cores):
+            self._process = subprocess.Popen(
+                command,
+                env=env,
+                stdin=None if rank == 0 else subprocess.DEVNULL,
+                stdout=subprocess.PIPE,
+                stderr=subprocess.PIPE,
+                start_new_session=True,
+            )
+        self.pid = self._process.pid
+        self._relays = [
+            threading.Thread(target=self._relay, args=(pipe, descriptor), daemon=True)
+            for pipe, descriptor in ((self._process.stdout, 1), (self._process.stderr, 2))
+        ]
+        for relay in self._relays:
+            relay.start()
+
+    def has_just_exited(self) -> bool:
+        """True once, when the rank is first seen to have exited. Its children are then killed."""
+        if self.status is not None or self._process.poll() is None:
+            return False
+        self.send_signal(signal.SIGKILL)
+        self.status = self._process.returncode
+        return True
+
+    def send_signal(self, number: int) -> None:
+        """Signals the rank and its children."""
+        if self.status is None:
+            with contextlib.suppress(ProcessLookupError, PermissionError):
+                os.killpg(self.pid, number)
+
+    def await_output(self, seconds: float) -> bool:
+        """Waits for the last of the output, and returns whether all of it was passed on."""
+        for relay in self._relays:
+            relay.join(seconds)
+        return not any(relay.is_alive() for relay in self._relays)
+
+    def _relay(self, pipe: IO[bytes], descriptor: int) -> None:
+        tag = f"[{self.rank}] ".encode()
+        with pipe:
+            for lines in _read_lines(pipe):
+                if descriptor == 2:
+                    last = next((line for line in reversed(lines) if line.strip()), None)
+                    if last is not None:
+                        self.last_error_line = last.decode(errors="replace").strip()
+                write(descriptor, b"".join(tag + line for line in lines))
+
+
+def is_writing() -> bool:
+    """Whether output is waiting for a slow reader, such as a pager."""
+    return _output_lock.locked()
+
+
+def write(descriptor: int, data: bytes) -> None:
+    """Writes without interleaving. A reader that has gone, such as `head`, does not end the job."""
+    with _output_lock, contextlib.suppress(OSError):
+        while data:
+            data = data[os.write(descriptor, data) :]
+
+
+def _read_lines(pipe: IO[bytes]) -> Iterator[list[bytes]]:
+    """Lines as they arrive. A carriage return ends one too, so that progress bars show."""
+    pending = b""
+    while data := os.read(pipe.fileno(), 1 << 16):
+        pending += data
+        end = max(pending.rfind(b"\n"), pending.rfind(b"\r")) + 1
+        lines, pending = pending[:end].splitlines(keepends=True), pending[end:]
+        if len(pending) > _LONGEST_LINE:
+            lines, pending = [*lines, pending + b"\n"], b""
+        yield lines
+    if pending:
+        yield [pending + b"\n"]
+
+
+@contextlib.contextmanager
+def _pinned_to(cores: list[int] | None) -> Iterator[None]:
+    """Pins the calling thread, whose children inherit that from their first instruction."""
+    if cores is None:
+        yield
+        return
+    original = os.sched_getaffinity(0)
+    os.sched_setaffinity(0, cores)
+    try:
+        yield
+    finally:
+        os.sched_setaffinity(0, original)
