@@ -21,7 +21,10 @@ _LOSS_FLOOR = 0.01
 def local_scores(pair: ImagePair, window: Window) -> jax.Array:
     """SSIM at each position of the window, in the images' layout."""
     window.check_fits(*pair.size)
-    return pair.in_own_layout(1 - dissimilarity_map(*pair.planes(), pair.max_val, window))
+    x, y = pair.planes()
+    return pair.in_own_layout(
+        1 - dissimilarity_map(x, y, jnp.asarray(pair.max_val, x.dtype), window)
+    )
 
 
 @functools.partial(jax.jit, static_argnames="window")

@@ -1,0 +1,53 @@
+"""The units that SSIM is computed in, chosen so that float32 neither cancels nor overflows."""
+
+import math
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+
+from gradreduce.image_losses._window import Window
+
+_SAMPLES_PER_SIDE = 4
+_LARGEST_SAMPLE = 2.0**20
+# Within these two bounds, no product or quotient in the kernel overflows.
+_LARGEST_PIXEL = 2.0**50
+_SMALLEST_CONSTANT = 2.0**-70
+
+
+class Frame(NamedTuple):
+    """For each plane: a scale, the centres of x and y, and SSIM's constants at that scale."""
+
+    scale: jax.Array
+    x_centre: jax.Array
+    y_centre: jax.Array
+    c1: jax.Array
+    c2: jax.Array
+
+    def convert(self, x: jax.Array, y: jax.Array) -> tuple[jax.Array, jax.Array]:
+        """Both images, scaled and centred."""
+        return _convert(x, self.scale, self.x_centre), _convert(y, self.scale, self.y_centre)
+
+
+def choose_frame(x: jax.Array, y: jax.Array, max_val: jax.Array, window: Window) -> Frame:
+    """Looks at a few pixels only: in exact arithmetic, every frame gives the same score."""
+    down, across = (math.ceil(side / _SAMPLES_PER_SIDE) for side in x.shape[-2:])
+    samples = lax.stop_gradient(jnp.stack([v[..., ::down, ::across] for v in (x, y)]))
+    samples = jnp.where(jnp.isfinite(samples), samples, 0)
+    low, high = samples.min((-2, -1), keepdims=True), samples.max((-2, -1), keepdims=True)
+    unit = jnp.maximum(max_val, jnp.maximum(high, -low).max(0) / _LARGEST_SAMPLE)
+    # A power of two scales without rounding, so equal pixels stay equal in fused arithmetic.
+    scale = lax.reduce_precision(1 / unit, int(jnp.finfo(x.dtype).nexp), mantissa_bits=0)
+    # The offset that all the samples share, which no single outlier can inflate.
+    x_centre, y_centre = jnp.clip(0, low, high) * scale
+    c1, c2 = (
+        jnp.maximum(jnp.square(k * (max_val * scale)), _SMALLEST_CONSTANT)
+        for k in (window.k1, window.k2)
+    )
+    return Frame(scale, x_centre, y_centre, c1, c2)
+
+
+def _convert(pixels: jax.Array, scale: jax.Array, centre: jax.Array) -> jax.Array:
+    bounded = jnp.clip(pixels * scale - centre, -_LARGEST_PIXEL, _LARGEST_PIXEL)
+    return bounded + 0 * pixels  # An infinite pixel must give NaN, not pass for a large one.

@@ -1,0 +1,68 @@
+"""Cuts a stack of planes into equal tiles whose temporaries stay in a CPU's cache."""
+
+import dataclasses
+import itertools
+import math
+from collections.abc import Sequence
+from typing import Self
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+from numpy.typing import NDArray
+
+_TILE_PIXELS = 72 * 1024
+_MAX_COLUMNS = 512
+
+
+@dataclasses.dataclass(frozen=True)
+class Tiling:
+    """Tiles of window positions along planes, rows and columns.
+
+    A tile reads `margin` more rows and columns of pixels than it has positions. The last tile
+    of an axis is moved back to fit, so it begins with a few `repeats`: positions that the tile
+    before it has covered. `starts` and `repeats` have one row for each tile.
+    """
+
+    shape: tuple[int, int, int]
+    margin: int
+    starts: NDArray[np.uint32]
+    repeats: NDArray[np.uint32]
+
+    @classmethod
+    def plan(cls, planes: int, rows: int, columns: int, margin: int) -> Self:
+        """Covers `rows` by `columns` positions of each plane."""
+        least = 4 * margin + 1  # Smaller tiles would be mostly margin.
+        width = _even_share(columns, max(_MAX_COLUMNS, least))
+        height = _even_share(rows, max(_TILE_PIXELS // (width + margin) - margin, least))
+        depth = _even_share(planes, max(_TILE_PIXELS // ((height + margin) * (width + margin)), 1))
+        shape, lengths = (depth, height, width), (planes, rows, columns)
+        grid = (range(0, length, step) for length, step in zip(lengths, shape, strict=True))
+        wanted = np.array(list(itertools.product(*grid)))
+        starts = np.minimum(wanted, np.subtract(lengths, shape))
+        return cls(shape, margin, starts.astype(np.uint32), (wanted - starts).astype(np.uint32))
+
+    def cut(self, stack: jax.Array, start: Sequence[jax.Array]) -> jax.Array:
+        """The pixels that a tile reads."""
+        depth, height, width = self.shape
+        return lax.dynamic_slice(stack, start, (depth, height + self.margin, width + self.margin))
+
+    def weights(self, weight: jax.Array, repeats: jax.Array) -> jax.Array:
+        """`weight` at each of a tile's positions, and 0 at its repeats."""
+        for axis in range(3):
+            if self.repeats[:, axis].any():
+                index = lax.broadcasted_iota(jnp.uint32, self.shape, axis)
+                weight = jnp.where(index >= repeats[axis], weight, 0)
+        return weight
+
+    def add(self, whole: jax.Array, part: jax.Array, start: Sequence[jax.Array]) -> jax.Array:
+        """Adds a tile's result, for each plane or each pixel, to a whole that began as zeros."""
+        start = start[: whole.ndim]
+        if self.starts[:, 1:].any() or self.repeats.any():
+            part = part + lax.dynamic_slice(whole, start, part.shape)
+        return lax.dynamic_update_slice(whole, part, start)
+
+
+def _even_share(length: int, most: int) -> int:
+    return math.ceil(length / math.ceil(length / most))
