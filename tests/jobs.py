@@ -101,11 +101,11 @@ class Process:
             time.sleep(0.02)
 
     def wait(self, limit=LIMIT_SECONDS):
-        try:
+        with contextlib.suppress(subprocess.TimeoutExpired):
             self.popen.wait(limit)
-        except subprocess.TimeoutExpired:
-            pytest.fail(f"still running after {limit} s: {self.so_far()}")
-        return self.so_far()
+        result = self.so_far()
+        assert result.status is not None, f"still running after {limit} s: {result}"
+        return result
 
 
 @contextlib.contextmanager

@@ -36,8 +36,15 @@ _LAUNCHER_VARIABLES = {
 }
 
 
+def has_launcher() -> bool:
+    """Whether a launcher has described a job to this process."""
+    return any(size in os.environ for size, _, _ in _LAUNCHER_VARIABLES.values())
+
+
 def find_place(address: str | None, size: int | None, rank: int | None) -> Place:
     """Completes the arguments of `init` from the environment."""
+    if size == 1 and rank is None:
+        rank = 0
     launcher = local_rank = None
     for name, variables in _LAUNCHER_VARIABLES.items():
         found_size, found_rank, found_local_rank = map(_variables.integer, variables)
@@ -49,7 +56,7 @@ def find_place(address: str | None, size: int | None, rank: int | None) -> Place
             if (size, rank) == (found_size, found_rank):
                 launcher, local_rank = name, found_local_rank
             break
-    if rank is None and (size == 1 or (size is None and address is None)):
+    if rank is None and size is None and address is None:
         return Place(rank=0, size=1)
     if size is None or rank is None:
         missing = "num_processes" if size is None else "process_id"

@@ -1,18 +1,16 @@
 """Tells a rank that fails from one that has finished, and ends each in its own way."""
 
 import atexit
-import ctypes
-import gc
 import os
 import signal
 import sys
 import threading
 import time
-from collections.abc import Callable
 from types import TracebackType
 
 import jax
 
+from gradreduce.cluster._exit_code import watch_exit_code
 from gradreduce.cluster._failure import Failure
 from gradreduce.cluster._job import Job
 from gradreduce.cluster._lifeline import Lifeline
@@ -67,7 +65,7 @@ def install_exit_hooks(job: Job, lifeline: Lifeline) -> None:
         lifeline.leave()
 
     sys.excepthook = on_exception
-    _watch_system_exit(on_system_exit)
+    watch_exit_code(on_system_exit)
     atexit.register(on_exit)  # The last one registered runs first, so this precedes JAX's.
 
 
@@ -75,42 +73,3 @@ def _failure_of(rank: int, error: BaseException) -> Failure:
     summary = str(error).strip().partition("\n")[0][:500]
     cause = f"raised {type(error).__name__}" + (f": {summary}" if summary else "")
     return Failure(rank, cause, 128 + signal.SIGINT if isinstance(error, KeyboardInterrupt) else 1)
-
-
-def _watch_system_exit(callback: Callable[[object], None]) -> None:
-    """Calls back with the code of the `SystemExit` that ends the program, and of no other.
-
-    Python shows that code neither to `sys.excepthook` nor to `atexit`, and wrapping `sys.exit`
-    would miss `raise SystemExit` and mistake an exit that the script catches.
-    """
-
-    def notify_if_outermost(code: object, depth: int) -> None:
-        outermost = sys._getframe(depth).f_back is None
-        if outermost and threading.current_thread() is threading.main_thread():
-            callback(code)
-
-    if sys.version_info >= (3, 12):
-
-        def on_unwind(code: object, offset: int, error: BaseException) -> None:
-            if isinstance(error, SystemExit):
-                notify_if_outermost(error.code, depth=2)
-
-        monitoring = sys.monitoring
-        # 3 and 4 are the identifiers that Python sets aside for no other kind of tool.
-        tool = next((tool for tool in (4, 3) if monitoring.get_tool(tool) is None), None)
-        if tool is not None:
-            monitoring.use_tool_id(tool, "gradreduce")
-            monitoring.register_callback(tool, monitoring.events.PY_UNWIND, on_unwind)
-            monitoring.set_events(tool, monitoring.events.PY_UNWIND)
-    else:
-        # Python 3.11 has no such event, but as it exits it reads `code` with no frame running.
-        slot = vars(SystemExit)["code"]
-
-        def read_code(error: SystemExit) -> object:
-            code = slot.__get__(error)
-            notify_if_outermost(code, depth=1)
-            return code
-
-        (attributes,) = gc.get_referents(vars(SystemExit))
-        attributes["code"] = property(read_code, slot.__set__, slot.__delete__)
-        ctypes.pythonapi.PyType_Modified(ctypes.py_object(SystemExit))

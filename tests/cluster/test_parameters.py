@@ -1,0 +1,57 @@
+"""Broadcasts of parameters, and what `init` sets up, in a job of two ranks with two devices."""
+
+import sys
+from pathlib import Path
+
+import jobs
+import pytest
+
+
+@pytest.fixture(scope="module")
+def case():
+    """Looks up what a case of scripts/parameters.py gave on each rank."""
+    result = jobs.run(Path(__file__).parent / "scripts" / "parameters.py", 2, 2)
+    assert result.status == 0, result
+    return lambda name: [result.json(rank)[name] for rank in range(2)]
+
+
+def test_each_leaf_arrives_with_its_type_and_bits(case):
+    first, second = case("original")
+    assert isinstance(first, list) and first != second
+    assert case("from_rank_1") == [second, second]
+    assert case("none_off_the_root") == [first, first]
+
+
+def test_dicts_have_one_order_on_all_ranks(case):
+    assert case("dict_order") == [["a", "b"]] * 2
+
+
+def test_arrays_keep_their_devices(case):
+    assert case("placement") == [[[True] * 3, [0, 1, 2, 3], [0, 1, 2, 3], [0, 0]]] * 2
+
+
+def test_an_array_that_no_rank_holds_whole_is_refused_everywhere(case):
+    for outcome in case("sharded_across_processes"):
+        assert "tree['w'] is sharded across processes" in outcome
+
+
+def test_arrays_arrive_bit_for_bit_without_pickles(case):
+    first, second = case("original_arrays")
+    assert isinstance(first, list) and first != second
+    assert case("arrays_from_rank_1") == [second, second]
+
+
+def test_arrays_of_equal_size_but_different_type_are_refused_everywhere(case):
+    message = "ValueError: Array 1 is int32[4] on rank 1 and float32[4] on rank 0."
+    assert case("arrays_of_different_types") == [message] * 2
+
+
+def test_ranks_may_compile_a_collective_on_different_lines(case):
+    assert case("compiled_on_different_lines") == [[33, 33]] * 2
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
+def test_a_job_on_one_machine_listens_on_loopback_only(case):
+    first, second = case("listening_addresses")
+    assert set(first) == set(second) == {"127.0.0.1"}
+    assert len(first) > len(second)  # The coordinator's port is among them.

@@ -1,0 +1,173 @@
+"""Jobs started by mpirun, Slurm's variables, `jax.distributed`, and launchers on two machines."""
+
+import contextlib
+import json
+import os
+import re
+import subprocess
+import sys
+
+import jobs
+import pytest
+
+from gradreduce.cluster._network import reserved_loopback_address
+
+REPORT = """
+import json, os, sys
+import jax, numpy as np
+import gradreduce.cluster as gr
+{start}
+rank = gr.rank()
+try:
+    objects = gr.allgather_object(rank)
+except RuntimeError as error:
+    objects = str(error)
+gr.barrier()
+os.write(1, ("report " + json.dumps({{
+    "place": [rank, gr.size(), gr.local_rank()],
+    "sum": jax.pmap(lambda x: jax.lax.psum(x, "i"), "i")(np.array([rank + 1])).item(),
+    "text": gr.allgather_text(str(rank), "text"),
+    "array": gr.broadcast_arrays([np.array(rank + 5)])[0].item(),
+    "objects": objects,
+}}) + "\\n").encode())
+"""
+
+
+def check_reports(results, *, has_secret):
+    assert [result.status for result in results] == [0] * len(results), results
+    lines = re.findall(r"report (\{.*\})", "".join(result.stdout for result in results))
+    reports = sorted(map(json.loads, lines), key=lambda report: report["place"])
+    assert len(reports) == 2, results
+    for rank, report in enumerate(reports):
+        objects = report.pop("objects")
+        assert report == {"place": [rank, 2, rank], "sum": 3, "text": ["0", "1"], "array": 5}
+        if has_secret:
+            assert objects == [0, 1]
+        else:
+            assert "Set the environment variable GRADREDUCE_SECRET" in objects
+
+
+def run_two(source, environment_of):
+    with contextlib.ExitStack() as stack:
+        address = stack.enter_context(reserved_loopback_address())
+        command = [sys.executable, stack.enter_context(jobs.script_file(source)), address]
+        ranks = [
+            stack.enter_context(jobs.Process([*command, rank], environment_of(rank, address)))
+            for rank in range(2)
+        ]
+        return [rank.wait() for rank in ranks]
+
+
+@jobs.needs_mpirun
+def test_mpirun_on_one_machine_needs_no_settings():
+    check_reports([jobs.mpirun(REPORT.format(start="gr.init()"))], has_secret=True)
+
+
+@pytest.mark.slow
+def test_a_slurm_step_without_a_secret_refuses_only_pickles():
+    def environment(rank, address):
+        step = {"SLURM_STEP_NUM_TASKS": 2, "SLURM_PROCID": rank, "SLURM_LOCALID": rank}
+        return {**step, "GRADREDUCE_COORDINATOR": address}
+
+    check_reports(run_two(REPORT.format(start="gr.init()"), environment), has_secret=False)
+
+
+@pytest.mark.parametrize("has_secret", [False, pytest.param(True, marks=pytest.mark.slow)])
+def test_a_job_that_the_script_started_with_jax_is_adopted(has_secret):
+    start = (
+        "jax.distributed.initialize(sys.argv[1], 2, int(sys.argv[2]), "
+        "coordinator_bind_address=sys.argv[1], cluster_detection_method='deactivate')\n"
+        "assert gr.allgather_text('a', 'before init') == ['a', 'a']\n"
+        "gr.init(interface='lo' if sys.platform == 'linux' else 'lo0')"
+    )
+    environment = {"GRADREDUCE_SECRET": "0123abcd" * 4} if has_secret else {}
+    results = run_two(REPORT.format(start=start), lambda *_: environment)
+    check_reports(results, has_secret=has_secret)
+
+
+@pytest.mark.slow
+def test_the_script_may_shut_jax_down_itself():
+    source = REPORT.format(start="gr.init()")
+    source += "jax.distributed.shutdown()\nimport time\ntime.sleep(2 * rank)"
+    check_reports([jobs.run(source)], has_secret=True)
+
+
+@pytest.fixture
+def two_machines():
+    """Two network namespaces, joined by the links `main` (10.0.0.x) and `side` (10.0.1.x)."""
+    names = [f"gradreduce-test-{os.getpid()}-{index}" for index in range(2)]
+
+    def ip(command):
+        subprocess.run(["ip", *command.split()], check=True, capture_output=True)
+
+    with contextlib.ExitStack() as stack:
+        try:
+            for name in names:
+                ip(f"netns add {name}")
+                stack.callback(ip, f"netns delete {name}")
+        except (OSError, subprocess.CalledProcessError):
+            pytest.skip("cannot make network namespaces")
+        for subnet, link in enumerate(["main", "side"]):
+            ip(f"-n {names[0]} link add name {link} type veth peer name {link} netns {names[1]}")
+            for index, name in enumerate(names):
+                ip(f"-n {name} address add 10.0.{subnet}.{index + 1}/24 dev {link}")
+                ip(f"-n {name} link set dev {link} up")
+                ip(f"-n {name} link set dev lo up")
+
+        def run(source, options=(), env=None):
+            path = stack.enter_context(jobs.script_file(source))
+            flags = ["-np", 1, "--nnodes", 2, "--master-addr", "10.0.0.1", *options]
+            commands = [
+                ["ip", "netns", "exec", name, *jobs.LAUNCHER, *flags, "--node-rank", index, path]
+                for index, name in enumerate(names)
+            ]
+            launchers = [stack.enter_context(jobs.Process(command, env)) for command in commands]
+            return [launcher.wait() for launcher in launchers]
+
+        yield run
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("arguments", "env", "used"),
+    [
+        ("", {}, "main"),
+        ("", {"GLOO_SOCKET_IFNAME": "side"}, "side"),
+        ("interface='side'", {"GLOO_SOCKET_IFNAME": "main"}, "side"),
+    ],
+)
+def test_collectives_between_machines_use_the_chosen_interface(two_machines, arguments, env, used):
+    source = f"""
+        import json, pathlib
+        import jax, numpy as np
+        import gradreduce.cluster as gr
+        gr.init({arguments})
+        total = jax.pmap(lambda x: jax.lax.psum(x, "i"), "i")(np.ones((1, 2**20), np.float32))
+        assert (np.asarray(total) == 2).all()
+        gr.barrier()
+        rows = [row.split() for row in pathlib.Path("/proc/net/dev").read_text().splitlines()[2:]]
+        print(json.dumps([row[0][:-1] for row in rows if int(row[9]) > 2**21]))
+    """
+    for rank, result in enumerate(two_machines(source, env=env)):
+        assert result.status == 0, result
+        assert result.json(rank) == [used]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("victim", [0, 1])
+def test_both_machines_restart_when_a_rank_is_killed_on_one(two_machines, victim):
+    source = f"""
+        import os, signal, time
+        import gradreduce.cluster as gr
+        gr.init()
+        restarts = int(os.environ["GRADREDUCE_RESTART_COUNT"])
+        print(gr.allgather_object(restarts))
+        gr.barrier()
+        if restarts == 0:
+            os.kill(os.getpid(), signal.SIGKILL) if gr.rank() == {victim} else time.sleep(600)
+    """
+    results = two_machines(source, ["--max-restarts", 1], {"GRADREDUCE_SECRET": "0123abcd" * 4})
+    for rank, result in enumerate(results):
+        assert result.status == 0, result
+        assert result.lines(rank) == ["[0, 0]", "[1, 1]"]
+        assert f"gradreduce: rank {victim} was killed" in result.stderr, result
