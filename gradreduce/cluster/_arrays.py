@@ -3,10 +3,12 @@
 import dataclasses
 import hashlib
 import json
+import re
 from collections.abc import Sequence
 from typing import Any, TypeVar, cast
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from numpy.typing import NDArray
 
@@ -49,7 +51,9 @@ def broadcast_parameters(tree: T, root_rank: int = 0) -> T:
         _unpack(leaf, like=own_by_path.get(path))
         for path, leaf in zip(root_paths, leaves, strict=True)
     ]
-    return cast(T, jax.tree.unflatten(root_structure, leaves))
+    # Static fields hold functions, whose copies would not equal this process's own.
+    alike = _without_addresses(root_structure) == _without_addresses(structure)
+    return cast(T, jax.tree.unflatten(structure if alike else root_structure, leaves))
 
 
 def broadcast_arrays(arrays: Sequence[Any], root_rank: int = 0) -> list[NDArray[Any]]:
@@ -84,6 +88,10 @@ def broadcast_arrays(arrays: Sequence[Any], root_rank: int = 0) -> list[NDArray[
     return own
 
 
+def _without_addresses(structure: object) -> str:
+    return re.sub(r" at 0x[0-9a-f]+", "", repr(structure))
+
+
 def _check_types(types_by_rank: list[list[str]]) -> None:
     expected = types_by_rank[0]
     for rank, types in enumerate(types_by_rank):
@@ -109,7 +117,7 @@ class _Key:
 
 
 def _pack(path: str, leaf: Any) -> Any:
-    if isinstance(leaf, jax.Array) and jax.dtypes.issubdtype(leaf.dtype, jax.dtypes.prng_key):
+    if isinstance(leaf, jax.Array) and jnp.issubdtype(leaf.dtype, jax.dtypes.prng_key):
         return _Key(_local_copy(path, jax.random.key_data(leaf)), jax.random.key_impl(leaf))
     return _local_copy(path, leaf)
 

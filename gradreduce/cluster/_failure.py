@@ -9,6 +9,8 @@ from pathlib import Path
 
 from gradreduce.cluster import _variables
 
+# How long ranks have after a failure to run their exit handlers and say where they were.
+CLEANUP_SECONDS = 1.0
 _REPORT_FILE = "failures"
 
 

@@ -114,6 +114,9 @@ def _start_jax(
     host: str, port: int, place: _detect.Place, gpus: list[int] | None, timeout: float
 ) -> None:
     backstop = math.ceil(timeout) + 10  # The lifeline acts first.
+    # The roll call reached rank 0 directly, so keep gRPC from trying through `http_proxy`.
+    exempt = os.environ.get("no_grpc_proxy") or os.environ.get("no_proxy")  # noqa: SIM112
+    os.environ["no_grpc_proxy"] = f"{exempt},{host}" if exempt else host  # noqa: SIM112
     with _jax_private.uncompressed_store():
         jax.distributed.initialize(
             _network.join_address(host, port),

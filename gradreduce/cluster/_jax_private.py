@@ -3,11 +3,10 @@
 import contextlib
 from collections.abc import Iterator
 from typing import Any
-from unittest import mock
 
 import jax
 from jax._src import distributed, xla_bridge
-from jax._src.lib import _jax
+from jaxlib import _jax
 
 
 def process_id_and_count() -> tuple[int, int]:
@@ -28,8 +27,11 @@ def uncompressed_store() -> Iterator[None]:
     def make_uncompressed_client(*args: Any, **options: Any) -> Any:
         return make_client(*args, **{**options, "use_compression": False})
 
-    with mock.patch.object(_jax, "get_distributed_runtime_client", make_uncompressed_client):
+    _jax.get_distributed_runtime_client = make_uncompressed_client
+    try:
         yield
+    finally:
+        _jax.get_distributed_runtime_client = make_client
 
 
 def bind_gloo(*, interface: str | None, address: str) -> None:

@@ -12,12 +12,10 @@ import time
 from collections.abc import Callable, Iterator, Sequence
 
 from gradreduce.cluster import _network, _reaper, _resources, _variables, _worker
-from gradreduce.cluster._failure import Failure, first_report
+from gradreduce.cluster._failure import CLEANUP_SECONDS, Failure, first_report
 from gradreduce.cluster._worker import Worker
 
 _STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGQUIT)
-# Ranks that learn of a failure say where they were and leave. This is their time to do it.
-_SETTLE_SECONDS = 0.5
 
 
 @dataclasses.dataclass(frozen=True)
@@ -78,7 +76,7 @@ class _Attempt:
             failure = self._start(coordinator)
             if failure is None:
                 self._wait(until=lambda: bool(self._failed or self._signals or self._report()))
-                self._wait(until=lambda: bool(self._signals), seconds=_SETTLE_SECONDS)
+                self._wait(until=lambda: bool(self._signals), seconds=CLEANUP_SECONDS)
             report, failed = self._report(), list(self._failed)
             self._stop()
         for worker in self._workers:

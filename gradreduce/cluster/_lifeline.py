@@ -11,11 +11,10 @@ import time
 import traceback
 from typing import NoReturn
 
-from gradreduce.cluster._failure import Failure, report
+from gradreduce.cluster._failure import CLEANUP_SECONDS, Failure, report
 from gradreduce.cluster._network import Link
 
-# How long a failing rank may spend on its exit handlers.
-_CLEANUP_SECONDS = 1.5
+_TICK_SECONDS = 0.25
 
 
 class Lifeline:
@@ -54,7 +53,7 @@ class Lifeline:
         """Exits with the failure's status, skipping JAX's shutdown, which waits for all ranks."""
         assert self.failure is not None
         # Rank 0 goes last, since JAX aborts noisily in a rank that loses its coordinator.
-        deadline = time.monotonic() + _CLEANUP_SECONDS
+        deadline = time.monotonic() + CLEANUP_SECONDS
         while self._rank == 0 and self._links and time.monotonic() < deadline:
             time.sleep(0.01)
         flusher = threading.Thread(target=_flush_output, daemon=True)  # It may block for good.
@@ -68,7 +67,7 @@ class Lifeline:
     def _watch(self) -> None:
         # Silence is counted in this thread's own beats, so that a job which is suspended as a
         # whole carries on when it is resumed.
-        beat = min(0.25, self._timeout / 4)
+        beat = min(10.0, self._timeout / 10)
         silent_beats = dict.fromkeys(self._links, 0)
         next_beat = time.monotonic()
         exit_time = float("inf")
@@ -76,7 +75,7 @@ class Lifeline:
             for rank, link in self._links.items():
                 selector.register(link, selectors.EVENT_READ, rank)
             while not self._has_left and time.monotonic() < exit_time:
-                for key, _ in selector.select(max(0.0, next_beat - time.monotonic())):
+                for key, _ in selector.select(min(_TICK_SECONDS, next_beat - time.monotonic())):
                     silent_beats[key.data] = 0
                     if not self._read(key.data):
                         selector.unregister(key.fileobj)
@@ -85,8 +84,9 @@ class Lifeline:
                     next_beat = time.monotonic() + beat
                     self._beat(silent_beats, self._timeout / beat)
                 if self.failure is not None:
-                    exit_time = min(exit_time, time.monotonic() + _CLEANUP_SECONDS)
-                    if self.failure.rank != self._rank and (self._rank or not self._links):
+                    exit_time = min(exit_time, time.monotonic() + CLEANUP_SECONDS)
+                    others_need_rank_0 = self._rank == 0 and bool(self._links)
+                    if self.failure.rank != self._rank and not others_need_rank_0:
                         break
         if self.failure is not None:
             self._links.clear()

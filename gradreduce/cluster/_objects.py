@@ -3,10 +3,9 @@
 import numbers
 import pickle
 from collections.abc import Callable
-from typing import Any, TypeVar
+from typing import Any, TypeVar, cast
 
-import cloudpickle
-
+from gradreduce.cluster import _pickling
 from gradreduce.cluster._exchange import Payload, exchange
 from gradreduce.cluster._job import Job, current_job
 
@@ -31,7 +30,7 @@ def broadcast_object(obj: T, root_rank: int = 0, name: str | None = None) -> T:
     job = current_job()
     root_rank = checked_root(job, root_rank)
     call = f"broadcast_object(root_rank={root_rank}" + (")" if name is None else f", {name=})")
-    return broadcast_pickled(job, call, root_rank, lambda: obj, on_root=obj)  # type: ignore[no-any-return]
+    return cast(T, broadcast_pickled(job, call, root_rank, lambda: obj, on_root=obj))
 
 
 def allgather_object(obj: T, name: str | None = None) -> list[T]:
@@ -45,7 +44,7 @@ def allgather_object(obj: T, name: str | None = None) -> list[T]:
     if job.size == 1:
         return [obj]
     call = "allgather_object()" if name is None else f"allgather_object({name=})"
-    payloads = exchange(job, call, lambda: cloudpickle.dumps(obj), authenticate=True)
+    payloads = exchange(job, call, lambda: _pickling.dumps(obj), authenticate=True)
     return [
         obj if rank == job.rank else _unpickle(payload, rank, call)
         for rank, payload in enumerate(payloads)
@@ -81,7 +80,7 @@ def broadcast_pickled(
     if job.rank != root_rank:
         return _unpickle(exchange(job, call, bytes, authenticate=True)[root_rank], root_rank, call)
     if job.size > 1:
-        exchange(job, call, lambda: cloudpickle.dumps(make_object()), authenticate=True)
+        exchange(job, call, lambda: _pickling.dumps(make_object()), authenticate=True)
     return on_root
 
 

@@ -4,6 +4,8 @@ import os
 from collections.abc import Sequence
 from pathlib import Path
 
+import jax
+
 
 def even_share(items: Sequence[int], index: int, count: int) -> list[int] | None:
     """The `index`-th of `count` equal runs of `items`, or None if there are too few."""
@@ -29,14 +31,20 @@ def _position(core: int) -> tuple[int, int, int]:
 
 def gpu_share(local_rank: int, local_size: int) -> list[int] | None:
     """This rank's GPUs, numbered among the visible ones, or None to leave JAX's choice alone."""
-    chosen = ("JAX_LOCAL_DEVICE_IDS", "JAX_CUDA_VISIBLE_DEVICES", "JAX_ROCM_VISIBLE_DEVICES")
-    if local_size == 1 or any(name in os.environ for name in chosen):
+    if local_size == 1 or _gpus_are_chosen():
         return None
     count = _visible_gpu_count()
     if count is None:
         return [local_rank]  # JAX's own rule under a launcher. It means nothing to a CPU.
     # With fewer GPUs than ranks, the scheduler has already given each rank its own.
     return even_share(range(count), local_rank, local_size)
+
+
+def _gpus_are_chosen() -> bool:
+    options = ("jax_cuda_visible_devices", "jax_rocm_visible_devices")
+    variables = ("JAX_LOCAL_DEVICE_IDS", "SLURM_GPUS_PER_TASK", *map(str.upper, options))
+    by_option = any(jax.config.values[option] != "all" for option in options)
+    return by_option or any(name in os.environ for name in variables)
 
 
 def _visible_gpu_count() -> int | None:

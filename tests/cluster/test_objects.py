@@ -7,6 +7,8 @@ import jobs
 import numpy as np
 import pytest
 
+from gradreduce.cluster._network import reserved_loopback_address
+
 SCRIPTS = Path(__file__).parent / "scripts"
 
 
@@ -18,7 +20,9 @@ def scratch(tmp_path_factory):
 @pytest.fixture(scope="module")
 def case(scratch):
     """Looks up what a case of scripts/objects.py gave on each of three ranks."""
-    result = jobs.run(SCRIPTS / "objects.py", 3, args=[scratch])
+    with reserved_loopback_address() as nobody:  # A proxy that is down must not matter.
+        proxy = {"http_proxy": f"http://{nobody}", "no_proxy": ""}
+        result = jobs.run(SCRIPTS / "objects.py", 3, args=[scratch], env=proxy)
     assert result.status == 0, result
     return lambda name: [result.json(rank)[name] for rank in range(3)]
 
@@ -35,6 +39,10 @@ def test_objects_may_differ_in_type(case):
 def test_a_closure_is_sent_from_inside_a_branch(case):
     assert case("closure_from_a_branch") == [42] * 3
     assert case("unpicklable_off_the_root") == ["fine"] * 3
+
+
+def test_a_class_of_the_script_arrives_as_the_same_class(case):
+    assert case("script_classes") == [[True, True, 42]] * 3
 
 
 def test_objects_may_differ_in_size_and_compile_nothing(case):

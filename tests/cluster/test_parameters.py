@@ -22,6 +22,10 @@ def test_each_leaf_arrives_with_its_type_and_bits(case):
     assert case("none_off_the_root") == [first, first]
 
 
+def test_custom_nodes_keep_their_class_and_their_own_functions(case):
+    assert case("custom_nodes") == [[True, True]] * 2
+
+
 def test_dicts_have_one_order_on_all_ranks(case):
     assert case("dict_order") == [["a", "b"]] * 2
 

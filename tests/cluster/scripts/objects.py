@@ -1,5 +1,6 @@
 """Run by three ranks. Prints, as JSON, what each case returned or raised."""
 
+import dataclasses
 import json
 import os
 import pickle
@@ -49,6 +50,30 @@ def closure_from_a_branch():
         offset = 40
         return gr.broadcast_object(lambda x: x + offset, root_rank=2)(2)
     return gr.broadcast_object(None, root_rank=np.int64(2))(2)
+
+
+@dataclasses.dataclass
+class Settings:
+    rate: float
+
+
+class Logger:
+    def log(self):
+        return GUARD
+
+
+GUARD = threading.Lock()
+if rank == 0:
+
+    class OnlyOnRank0:
+        answer = 42
+
+
+@case
+def script_classes():
+    sent = [Settings(0.5), Logger(), OnlyOnRank0()] if rank == 0 else None
+    settings, logger, stranger = gr.broadcast_object(sent)
+    return [settings == Settings(0.5), isinstance(logger, Logger), stranger.answer]
 
 
 @case

@@ -1,6 +1,7 @@
 """Run by two ranks with two devices each. Prints, as JSON, what each case returned or raised."""
 
 import collections
+import dataclasses
 import json
 import os
 import re
@@ -80,6 +81,21 @@ def from_rank_1():
 @case
 def none_off_the_root():
     return describe(gr.broadcast_parameters(None if rank else awkward_tree(0)))
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass
+class Model:
+    weight: int
+    activation: object = dataclasses.field(metadata={"static": True})
+
+
+@case
+def custom_nodes():
+    own = Model(rank, lambda x: x)
+    got = gr.broadcast_parameters(own)
+    renamed = gr.broadcast_parameters(Model(rank, f"activation {rank}"))
+    return [got == Model(0, own.activation), renamed == Model(0, "activation 0")]
 
 
 @case
