@@ -1,31 +1,59 @@
-"""One-dimensional passes of the window, as sums of shifted slices.
+"""The window, run along one axis after the other as sums of shifted slices.
 
-These are plain float32 arithmetic on every platform; a convolution may be run at lower precision.
+This is plain float32 arithmetic on every platform; a convolution may be run at lower precision.
 """
 
 from collections.abc import Sequence
 
 import jax
+import jax.numpy as jnp
 from jax import lax
 
+from gradreduce.image_losses._fences import Fence
 
-def blur(values: jax.Array, taps: Sequence[float], axis: int) -> jax.Array:
-    """The weighted mean at each position where the taps fit."""
+_ROWS, _COLUMNS = -2, -1
+
+
+def local_moments(
+    images: Sequence[jax.Array], taps: Sequence[float], fence: Fence
+) -> list[tuple[jax.Array, jax.Array]]:
+    """Each image's mean and variance at every position where the window fits."""
+
+    def across(means: jax.Array, variances: jax.Array) -> tuple[jax.Array, jax.Array]:
+        # A window's variance is the variance of its columns' means plus their mean variance.
+        mean, between = _moments(means, taps, _COLUMNS)
+        return mean, between + _blur(variances, taps, _COLUMNS)
+
+    columns = fence(lambda: [_moments(image, taps, _ROWS) for image in images])
+    return fence(lambda: [across(*column) for column in columns])
+
+
+def spread(maps: Sequence[jax.Array], taps: Sequence[float], fence: Fence) -> list[jax.Array]:
+    """The adjoint of a local mean: shares each position's value out among its pixels."""
+    margin = len(taps) - 1
+    wide = [_pad(values, margin, _COLUMNS) for values in maps]
+    tall = fence(lambda: [_pad(_blur(values, taps, _COLUMNS), margin, _ROWS) for values in wide])
+    return [_blur(values, taps, _ROWS) for values in tall]
+
+
+def _moments(values: jax.Array, taps: Sequence[float], axis: int) -> tuple[jax.Array, jax.Array]:
+    # Deviations are squared about each run's own mean. The usual E[x^2] - E[x]^2 loses every
+    # digit where an image is bright and flat.
+    shifts = _shifts(values, len(taps), axis)
+    mean = _weighted_sum(shifts, taps)
+    return mean, _weighted_sum([lax.square(lax.sub(shift, mean)) for shift in shifts], taps)
+
+
+def _blur(values: jax.Array, taps: Sequence[float], axis: int) -> jax.Array:
     return _weighted_sum(_shifts(values, len(taps), axis), taps)
 
 
-def moments(
-    means: jax.Array, variances: jax.Array | None, taps: Sequence[float], axis: int
-) -> tuple[jax.Array, jax.Array]:
-    """The mean and variance of a run of pixels, or of a run of groups that have `variances`.
-
-    Deviations are squared about each run's own mean. The usual `E[x^2] - E[x]^2` loses every
-    digit where an image is bright and flat.
-    """
-    shifts = _shifts(means, len(taps), axis)
-    mean = _weighted_sum(shifts, taps)
-    spread = _weighted_sum([lax.square(lax.sub(shift, mean)) for shift in shifts], taps)
-    return mean, spread if variances is None else spread + blur(variances, taps, axis)
+def _pad(values: jax.Array, margin: int, axis: int) -> jax.Array:
+    # On a CPU this copies whole rows, where lax.pad tests each pixel.
+    shape = list(values.shape)
+    shape[axis] = margin
+    zeros = jnp.broadcast_to(jnp.zeros_like(values[..., :1, :1]), shape)
+    return jnp.concatenate([zeros, values, zeros], axis)
 
 
 def _shifts(values: jax.Array, count: int, axis: int) -> list[jax.Array]:

@@ -30,22 +30,27 @@ class Frame(NamedTuple):
         return _convert(x, self.scale, self.x_centre), _convert(y, self.scale, self.y_centre)
 
 
-def choose_frame(x: jax.Array, y: jax.Array, max_val: jax.Array, window: Window) -> Frame:
+def choose_frame(x: jax.Array, y: jax.Array, max_val: float | jax.Array, window: Window) -> Frame:
     """Looks at a few pixels only: in exact arithmetic, every frame gives the same score."""
-    down, across = (math.ceil(side / _SAMPLES_PER_SIDE) for side in x.shape[-2:])
-    samples = lax.stop_gradient(jnp.stack([v[..., ::down, ::across] for v in (x, y)]))
-    samples = jnp.where(jnp.isfinite(samples), samples, 0)
-    low, high = samples.min((-2, -1), keepdims=True), samples.max((-2, -1), keepdims=True)
-    unit = jnp.maximum(max_val, jnp.maximum(high, -low).max(0) / _LARGEST_SAMPLE)
+    (x_offset, x_peak), (y_offset, y_peak) = _survey(x), _survey(y)
+    max_val = jnp.asarray(max_val, x.dtype)
+    unit = jnp.maximum(max_val, jnp.maximum(x_peak, y_peak) / _LARGEST_SAMPLE)
     # A power of two scales without rounding, so equal pixels stay equal in fused arithmetic.
     scale = lax.reduce_precision(1 / unit, int(jnp.finfo(x.dtype).nexp), mantissa_bits=0)
-    # The offset that all the samples share, which no single outlier can inflate.
-    x_centre, y_centre = jnp.clip(0, low, high) * scale
     c1, c2 = (
         jnp.maximum(jnp.square(k * (max_val * scale)), _SMALLEST_CONSTANT)
         for k in (window.k1, window.k2)
     )
-    return Frame(scale, x_centre, y_centre, c1, c2)
+    return Frame(scale, x_offset * scale, y_offset * scale, c1, c2)
+
+
+def _survey(planes: jax.Array) -> tuple[jax.Array, jax.Array]:
+    """The offset that a grid of samples shares, which no outlier can inflate, and their peak."""
+    down, across = (math.ceil(side / _SAMPLES_PER_SIDE) for side in planes.shape[-2:])
+    samples = lax.stop_gradient(planes[..., ::down, ::across])
+    samples = jnp.where(jnp.isfinite(samples), samples, 0)
+    low, high = samples.min((-2, -1), keepdims=True), samples.max((-2, -1), keepdims=True)
+    return jnp.clip(0, low, high), jnp.maximum(high, -low)
 
 
 def _convert(pixels: jax.Array, scale: jax.Array, centre: jax.Array) -> jax.Array:

@@ -83,6 +83,8 @@ def _as_array(name: str, image: Image, data_format: str | None) -> Pixels:
         array = _pillow.pixels(image)
         if array.ndim == 3 and data_format == "NCHW":
             array = np.moveaxis(array, -1, 0)
+    elif isinstance(image, np.ma.MaskedArray) and image.mask.any():
+        raise TypeError(f"{name} has masked pixels, which would be scored. Use .filled(value).")
     elif hasattr(image, "__array__"):
         array = np.asarray(image)
     else:

@@ -13,12 +13,10 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 
-from gradreduce.image_losses._blur import blur, moments
+from gradreduce.image_losses._blur import local_moments, spread
 from gradreduce.image_losses._fences import Fence
 from gradreduce.image_losses._frame import Frame
 from gradreduce.image_losses._window import Window
-
-_ROWS, _COLUMNS = -2, -1
 
 
 class Statistics(NamedTuple):
@@ -36,9 +34,7 @@ def statistics(
     """Runs the window over planes whose last two axes are rows and columns."""
     x, y = frame.convert(x, y)
     pixels = (x + y, x - y)
-    columns = fence(lambda: [moments(values, None, window.taps, _ROWS) for values in pixels])
-    windows = fence(lambda: [moments(*column, window.taps, _COLUMNS) for column in columns])
-    means, variances = zip(*windows, strict=True)
+    means, variances = zip(*local_moments(pixels, window.taps, fence), strict=True)
     return Statistics(frame, pixels, means, variances)
 
 
@@ -63,15 +59,16 @@ def sums_and_gradients(
 
     The sign 1 asks for the gradient with respect to x, and -1 with respect to y.
     """
-    sums = (weights * dissimilarity(stats, luminance)).sum((_ROWS, _COLUMNS))
+
+    def per_position() -> list[jax.Array]:
+        slopes = _slopes(stats, luminance, signs) if signs else []
+        return [weights * values for values in (dissimilarity(stats, luminance), *slopes)]
+
+    values, *slopes = fence(per_position)
+    sums = values.sum((-2, -1))
     if not signs:
         return [sums]
-    slopes = fence(lambda: [weights * slope for slope in _slopes(stats, luminance, signs)])
-    # The adjoint of a symmetric blur is the same blur of the padded input.
-    margins = [(0, 0)] * sums.ndim + [(window.size - 1, window.size - 1)] * 2
-    padded = [jnp.pad(slope, margins) for slope in slopes]
-    half_blurred = fence(lambda: [blur(values, window.taps, _COLUMNS) for values in padded])
-    by_s, by_d, *offsets = (blur(values, window.taps, _ROWS) for values in half_blurred)
+    by_s, by_d, *offsets = spread(slopes, window.taps, fence)
     s, d = stats.pixels
     gradients = [
         2 * stats.frame.scale * (s * by_s + sign * d * by_d + offset)

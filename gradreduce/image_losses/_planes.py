@@ -11,14 +11,13 @@ from jax.custom_derivatives import SymbolicZero
 
 from gradreduce.image_losses import _kernel
 from gradreduce.image_losses._fences import BranchFence, Fence, barrier_fence
-from gradreduce.image_losses._frame import Frame, choose_frame
+from gradreduce.image_losses._frame import Frame
 from gradreduce.image_losses._tiles import Tiling
 from gradreduce.image_losses._window import Window
 
 
-def dissimilarity_map(x: jax.Array, y: jax.Array, max_val: jax.Array, window: Window) -> jax.Array:
+def dissimilarity_map(x: jax.Array, y: jax.Array, frame: Frame, window: Window) -> jax.Array:
     """1 - SSIM at each position of the window."""
-    frame = choose_frame(x, y, max_val, window)
 
     def run(fence: Fence) -> jax.Array:
         return _kernel.dissimilarity(_kernel.statistics(x, y, frame, window, fence), True)
@@ -31,10 +30,10 @@ def dissimilarity_map(x: jax.Array, y: jax.Array, max_val: jax.Array, window: Wi
 
 @functools.partial(jax.custom_jvp, nondiff_argnums=(3, 4))
 def mean_dissimilarity(
-    x: jax.Array, y: jax.Array, max_val: jax.Array, window: Window, luminance: bool
+    x: jax.Array, y: jax.Array, frame: Frame, window: Window, luminance: bool
 ) -> jax.Array:
     """Each plane's mean of 1 - SSIM; without `luminance`, of 1 - its other factor."""
-    return _run(_Job(window, luminance, signs=()), x, y, max_val)[0]
+    return _run(_Job(window, luminance, signs=()), x, y, frame)[0]
 
 
 def _mean_dissimilarity_jvp(
@@ -58,59 +57,58 @@ class _Job:
     luminance: bool
     signs: tuple[int, ...]
 
-    def at_once(
-        self, x: jax.Array, y: jax.Array, frame: Frame, weights: jax.Array, fence: Fence
-    ) -> list[jax.Array]:
-        stats = _kernel.statistics(x, y, frame, self.window, fence)
-        return _kernel.sums_and_gradients(
-            stats, weights, self.window, self.luminance, self.signs, fence
-        )
-
-    def in_tiles(
-        self, x: jax.Array, y: jax.Array, frame: Frame, weight: jax.Array
-    ) -> list[jax.Array]:
-        # A loop cannot step along an axis that is sharded over devices.
-        if x.size == 0 or any(jax.typeof(x + y).sharding.spec):
-            return self.at_once(x, y, frame, weight, BranchFence())
-        batch, margin = x.shape[:-2], self.window.size - 1
-        x, y, frame = jax.tree.map(lambda v: v.reshape(-1, *v.shape[-2:]), (x, y, frame))
-        planes, height, width = x.shape
-        tiling = Tiling.plan(planes, height - margin, width - margin, margin)
-
-        def add_tile(
-            wholes: list[jax.Array], tile: tuple[jax.Array, jax.Array]
-        ) -> tuple[list[jax.Array], None]:
-            start, repeats = list(tile[0]), tile[1]
-            parts = self.at_once(
-                tiling.cut(x, start),
-                tiling.cut(y, start),
-                Frame(*(lax.dynamic_slice_in_dim(v, start[0], tiling.shape[0]) for v in frame)),
-                tiling.weights(weight, repeats),
-                # A condition that is the same on each turn would be moved out of the loop.
-                BranchFence(always=start[0] < planes),
-            )
-            return [tiling.add(w, part, start) for w, part in zip(wholes, parts, strict=True)], None
-
-        if len(tiling.starts) == 1:
-            results = self.at_once(x, y, frame, weight, BranchFence())
-        else:
-            zeros = jnp.zeros_like(x + y)  # Varies over a mesh axis if either image does.
-            empty = [zeros[:, 0, 0], *[zeros] * len(self.signs)]
-            results, _ = lax.scan(add_tile, empty, (tiling.starts, tiling.repeats))
-        return [result.reshape(batch + result.shape[1:]) for result in results]
-
 
 @functools.partial(jax.jit, static_argnames="job")
-def _run(job: _Job, x: jax.Array, y: jax.Array, max_val: jax.Array) -> list[jax.Array]:
+def _run(job: _Job, x: jax.Array, y: jax.Array, frame: Frame) -> list[jax.Array]:
     """Each plane's mean, then its gradient for each of the job's signs."""
     rows, columns = (side - job.window.size + 1 for side in x.shape[-2:])
     weight = jnp.asarray(1 / (rows * columns), x.dtype)
-    frame = choose_frame(x, y, max_val, job.window)
     means, *gradients = lax.platform_dependent(
-        cpu=lambda: job.in_tiles(x, y, frame, weight),
-        default=lambda: job.at_once(x, y, frame, weight, barrier_fence),
+        cpu=lambda: _on_cpu(job, x, y, frame, weight),
+        default=lambda: _at_once(job, x, y, frame, weight, barrier_fence),
     )
     return [_not_negative(means), *gradients]
+
+
+def _at_once(
+    job: _Job, x: jax.Array, y: jax.Array, frame: Frame, weights: jax.Array, fence: Fence
+) -> list[jax.Array]:
+    stats = _kernel.statistics(x, y, frame, job.window, fence)
+    return _kernel.sums_and_gradients(stats, weights, job.window, job.luminance, job.signs, fence)
+
+
+def _on_cpu(
+    job: _Job, x: jax.Array, y: jax.Array, frame: Frame, weight: jax.Array
+) -> list[jax.Array]:
+    zeros = jnp.zeros_like(x + y)  # Sharded, or varying over a mesh axis, if either image is.
+    tiling = Tiling.plan(x.shape, margin=job.window.size - 1) if x.size else None
+    if tiling is None or len(tiling.starts) == 1 or _may_be_sharded(zeros):
+        return _at_once(job, x, y, frame, weight, BranchFence())
+    x, y, frame = jax.tree.map(lambda v: v.reshape(-1, *v.shape[-2:]), (x, y, frame))
+
+    def add_tile(
+        wholes: list[jax.Array], tile: tuple[jax.Array, jax.Array]
+    ) -> tuple[list[jax.Array], None]:
+        start, repeats = list(tile[0]), tile[1]
+        parts = _at_once(
+            job,
+            tiling.cut(x, start),
+            tiling.cut(y, start),
+            Frame(*(lax.dynamic_slice_in_dim(v, start[0], tiling.shape[0]) for v in frame)),
+            tiling.weights(weight, repeats),
+            # With a condition that is the same on each turn, JAX would split the branches up.
+            BranchFence(always=start[0] < len(x)),
+        )
+        return [tiling.add(w, part, start) for w, part in zip(wholes, parts, strict=True)], None
+
+    empty = [zeros[..., 0, 0], *[zeros] * len(job.signs)]
+    return lax.scan(add_tile, empty, (tiling.starts, tiling.repeats))[0]
+
+
+def _may_be_sharded(values: jax.Array) -> bool:
+    """A loop over tiles would gather such an array onto every device."""
+    mesh = jax.typeof(values).sharding.mesh
+    return any(size > 1 for name, size in mesh.shape.items() if name not in mesh.manual_axes)
 
 
 def _not_negative(values: jax.Array) -> jax.Array:

@@ -9,6 +9,7 @@ import functools
 import jax
 import jax.numpy as jnp
 
+from gradreduce.image_losses._frame import choose_frame
 from gradreduce.image_losses._images import ImagePair
 from gradreduce.image_losses._planes import dissimilarity_map, mean_dissimilarity
 from gradreduce.image_losses._window import Window
@@ -22,9 +23,8 @@ def local_scores(pair: ImagePair, window: Window) -> jax.Array:
     """SSIM at each position of the window, in the images' layout."""
     window.check_fits(*pair.size)
     x, y = pair.planes()
-    return pair.in_own_layout(
-        1 - dissimilarity_map(x, y, jnp.asarray(pair.max_val, x.dtype), window)
-    )
+    frame = choose_frame(x, y, pair.max_val, window)
+    return pair.in_own_layout(1 - dissimilarity_map(x, y, frame, window))
 
 
 @functools.partial(jax.jit, static_argnames="window")
@@ -42,7 +42,7 @@ def loss(pair: ImagePair, window: Window) -> jax.Array:
 @functools.partial(jax.jit, static_argnames=("window", "powers"))
 def multiscale_scores(pair: ImagePair, window: Window, powers: tuple[float, ...]) -> jax.Array:
     """MS-SSIM for each image."""
-    log_product = jnp.zeros(())
+    log_product: jax.Array | float = 0.0
     for power, level in zip(powers, _levels(pair, window, len(powers)), strict=True):
         if power:
             clipped = level >= 1
@@ -66,16 +66,28 @@ def _levels(pair: ImagePair, window: Window, count: int) -> list[jax.Array]:
     """Each channel's dissimilarity, finest level first. Only the last level sees luminance."""
     window.check_fits(*pair.size, levels=count)
     x, y = pair.planes()
-    max_val = jnp.asarray(pair.max_val, x.dtype)
+    frame = choose_frame(x, y, pair.max_val, window)
     levels = []
     for _ in range(count - 1):
-        levels.append(mean_dissimilarity(x, y, max_val, window, False))
+        levels.append(mean_dissimilarity(x, y, frame, window, False))
         x, y = _halve(x), _halve(y)
-    return [*levels, mean_dissimilarity(x, y, max_val, window, True)]
+    return [*levels, mean_dissimilarity(x, y, frame, window, True)]
 
 
+@jax.custom_jvp
 def _halve(planes: jax.Array) -> jax.Array:
     """Averages 2x2 blocks, dropping an odd last row or column."""
-    *batch, height, width = planes.shape
-    even = planes[..., : height // 2 * 2, : width // 2 * 2]
-    return (even / 4).reshape(*batch, height // 2, 2, width // 2, 2).sum((-3, -1))
+    rows, columns = (side // 2 * 2 for side in planes.shape[-2:])
+    a, b, c, d = (planes[..., i:rows:2, j:columns:2] / 4 for i in (0, 1) for j in (0, 1))
+    return (a + b) + (c + d)
+
+
+@_halve.defjvp
+def _halve_jvp(
+    primals: tuple[jax.Array], tangents: tuple[jax.Array]
+) -> tuple[jax.Array, jax.Array]:
+    # Strided slices are the fast way forward, but this form transposes to a single broadcast.
+    *batch, height, width = tangents[0].shape
+    even = tangents[0][..., : height // 2 * 2, : width // 2 * 2]
+    blocks = even.reshape(*batch, height // 2, 2, width // 2, 2)
+    return _halve(*primals), blocks.sum((-3, -1)) / 4

@@ -31,8 +31,9 @@ class Tiling:
     repeats: NDArray[np.uint32]
 
     @classmethod
-    def plan(cls, planes: int, rows: int, columns: int, margin: int) -> Self:
-        """Covers `rows` by `columns` positions of each plane."""
+    def plan(cls, pixels: tuple[int, ...], margin: int) -> Self:
+        """Covers every position in an array of shape `pixels`."""
+        planes, rows, columns = math.prod(pixels[:-2]), pixels[-2] - margin, pixels[-1] - margin
         least = 4 * margin + 1  # Smaller tiles would be mostly margin.
         width = _even_share(columns, max(_MAX_COLUMNS, least))
         height = _even_share(rows, max(_TILE_PIXELS // (width + margin) - margin, least))
@@ -57,11 +58,15 @@ class Tiling:
         return weight
 
     def add(self, whole: jax.Array, part: jax.Array, start: Sequence[jax.Array]) -> jax.Array:
-        """Adds a tile's result, for each plane or each pixel, to a whole that began as zeros."""
-        start = start[: whole.ndim]
+        """Adds a tile's result, for each plane or each pixel, to a whole that began as zeros.
+
+        `whole` keeps its batch axes, so that XLA can build it in the caller's output buffer.
+        """
+        stack = whole.reshape(-1, *whole.shape[whole.ndim - part.ndim + 1 :])
+        start = start[: part.ndim]
         if self.starts[:, 1:].any() or self.repeats.any():
-            part = part + lax.dynamic_slice(whole, start, part.shape)
-        return lax.dynamic_update_slice(whole, part, start)
+            part = part + lax.dynamic_slice(stack, start, part.shape)
+        return lax.dynamic_update_slice(stack, part, start).reshape(whole.shape)
 
 
 def _even_share(length: int, most: int) -> int:
