@@ -1,0 +1,69 @@
+"""Checks on options and traced values that several parts of the package share."""
+
+import math
+import numbers
+import sys
+from typing import Any
+
+import jax
+from jax import Array
+
+from gradreduce.axis import Axis
+
+
+def whole_number(name: str, value: Any, minimum: int = 1) -> int:
+    if isinstance(value, bool) or not isinstance(value, numbers.Integral) or int(value) < minimum:
+        raise ValueError(f"{name} must be an integer of at least {minimum}; got {value!r}.")
+    return int(value)
+
+
+def is_finite_number(value: Any) -> bool:
+    return isinstance(value, numbers.Real) and not isinstance(value, bool) and math.isfinite(value)
+
+
+def refuse_summed(gradient: Array, name: str, axis: Axis) -> None:
+    """Refuses a gradient that checked shard_map has summed over the replicas by itself."""
+    if gradient.size and axis.is_replicated(gradient):
+        raise ValueError(
+            f"{name} is already equal on all replicas: under shard_map, JAX sums the gradient of "
+            f"a replicated parameter, and reducing it again would be wrong. Differentiate with "
+            f"respect to gr.per_replica(params, {_shown(axis)}), or use reducer.wrap(loss_fn)."
+        )
+
+
+def refuse_replicated(x: Array, name: str, axis: Axis) -> None:
+    """Refuses a value whose gradient must stay local but which JAX types as replicated."""
+    if axis.is_replicated(x):
+        raise ValueError(
+            f"{name} needs a gradient of its own on each replica, but shard_map holds it as "
+            f"replicated. Differentiate with respect to gr.per_replica(params, {_shown(axis)})."
+        )
+
+
+def refuse_derivative(x: Any, message: str) -> Any:
+    """Returns `x`, and raises if it is differentiated, where JAX would quietly give zero."""
+
+    def refuse(*_: Any) -> Any:
+        raise NotImplementedError(message)
+
+    identity = jax.custom_jvp(lambda x: x)
+    identity.defjvp(refuse)
+    return identity(x)
+
+
+def refuse_live_modules(tree: Any, name: str) -> None:
+    """Refuses a Flax NNX module, whose mutations would be made on a copy and lost."""
+    nnx = sys.modules.get("flax.nnx")
+    if nnx is None:
+        return
+    nodes = jax.tree.leaves(tree, is_leaf=lambda node: isinstance(node, nnx.Module))
+    if any(isinstance(node, nnx.Module) for node in nodes):
+        raise TypeError(
+            f"{name} holds a live Flax NNX module, whose mutations would be lost. Split it with "
+            f"graphdef, params, rest = nnx.split(model, nnx.Param, ...), pass params, and call "
+            f"nnx.merge inside the loss."
+        )
+
+
+def _shown(axis: Axis) -> str:
+    return repr(axis.names[0] if len(axis.names) == 1 else axis.names)

@@ -1,0 +1,180 @@
+"""A sparse gradient: some rows of a table."""
+
+import operator
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+
+@jax.tree_util.register_pytree_with_keys_class
+class RowTensor:
+    """The table of shape `dense_shape` whose row `indices[i]` is `values[i]`, zero elsewhere.
+
+    Rows that repeat add up. An index equal to the row count is padding and is ignored. Any other
+    index out of range is an error, or, where it is traced, makes the table non-finite.
+
+    It is a pytree whose leaves are `indices` and `values`, so give `jax.tree.map` an `is_leaf`
+    or call `to_dense` before doing arithmetic on a tree that holds one.
+    """
+
+    __slots__ = ("dense_shape", "indices", "values")
+    indices: Array
+    values: Array
+    dense_shape: tuple[int, ...]
+
+    def __init__(self, indices: Any, values: Any, dense_shape: Sequence[int]) -> None:
+        self.indices = indices if hasattr(indices, "dtype") else jnp.asarray(indices)
+        self.values = values if hasattr(values, "dtype") else jnp.asarray(values)
+        self.dense_shape = _checked_shape(dense_shape)
+        _check_parts(self)
+        if isinstance(self.indices, np.ndarray | Array) and not isinstance(
+            self.indices, jax.core.Tracer
+        ):
+            _check_range(np.asarray(self.indices), self.dense_shape[0])
+
+    @property
+    def dtype(self) -> np.dtype[Any]:
+        """The dtype of the values."""
+        return self.values.dtype
+
+    def to_dense(self) -> Array:
+        """The whole table."""
+        rows = in_range(self)
+        total = jnp.zeros(self.dense_shape, summing_dtype(self.dtype))
+        total = total.at[rows.indices].add(rows.values.astype(total.dtype), mode="drop")
+        return total.astype(self.dtype)
+
+    def coalesce(self) -> "RowTensor":
+        """The same table with each row once, in order, then padding. Shapes do not change."""
+        rows = in_range(self)
+        count, padding = rows.indices.shape[0], self.dense_shape[0]
+        if count == 0:
+            return rows
+        indices = distinct_ids(rows.indices, padding)
+        slots = jnp.where(rows.indices == padding, count, jnp.searchsorted(indices, rows.indices))
+        values = RowTensor(slots, rows.values, (count, *self.dense_shape[1:])).to_dense()
+        return with_parts(self, indices=indices, values=values)
+
+    def __add__(self, other: "RowTensor") -> "RowTensor":
+        """The sum of two tables, as the rows of one followed by the rows of the other."""
+        if not isinstance(other, RowTensor):
+            return NotImplemented
+        if other.dense_shape != self.dense_shape:
+            raise ValueError(
+                f"Cannot add RowTensors of dense shapes {self.dense_shape} and {other.dense_shape}."
+            )
+        return with_parts(
+            self,
+            indices=jnp.concatenate([self.indices, other.indices]),
+            values=jnp.concatenate([self.values, other.values]),
+        )
+
+    def __repr__(self) -> str:
+        return (
+            f"RowTensor(indices={self.indices!r}, values={self.values!r}, "
+            f"dense_shape={self.dense_shape})"
+        )
+
+    def tree_flatten_with_keys(self) -> tuple[Any, tuple[int, ...]]:
+        key = jax.tree_util.GetAttrKey
+        return ((key("indices"), self.indices), (key("values"), self.values)), self.dense_shape
+
+    @classmethod
+    def tree_unflatten(cls, dense_shape: tuple[int, ...], parts: Any) -> "RowTensor":
+        # JAX rebuilds pytrees around placeholders, which must not be validated.
+        rows = object.__new__(cls)
+        rows.indices, rows.values = parts
+        rows.dense_shape = dense_shape
+        return rows
+
+
+def is_rows(x: object) -> bool:
+    return isinstance(x, RowTensor)
+
+
+def with_parts(rows: RowTensor, *, indices: Any = None, values: Any = None) -> RowTensor:
+    """A copy of `rows` with other indices or values."""
+    parts = rows.indices if indices is None else indices, rows.values if values is None else values
+    return RowTensor.tree_unflatten(rows.dense_shape, parts)
+
+
+def summing_dtype(dtype: Any) -> np.dtype[Any]:
+    """The dtype in which values of `dtype` are added up: at least 32 bits wide."""
+    dtype = jnp.dtype(jax.dtypes.canonicalize_dtype(dtype))
+    if dtype.itemsize >= 4:
+        return jnp.dtype(dtype)
+    return jnp.dtype(jnp.float32 if jnp.issubdtype(dtype, jnp.floating) else jnp.int32)
+
+
+def distinct_ids(ids: Array, padding: int) -> Array:
+    """The distinct `ids` in order, filled up to the same length with `padding`, the largest."""
+    ordered = jnp.sort(ids, stable=False)
+    repeats = jnp.concatenate([jnp.zeros(1, bool), ordered[1:] == ordered[:-1]])
+    return jnp.sort(jnp.where(repeats, padding, ordered), stable=False)
+
+
+def check_single(rows: RowTensor, name: str = "This RowTensor") -> None:
+    """Refuses a RowTensor that is malformed, or is a stack of several."""
+    _check_parts(rows)
+    if rows.indices.ndim != 1:
+        raise ValueError(
+            f"{name} has indices of shape {rows.indices.shape}, but they must be 1-D. If it came "
+            f"out of pmap, call gr.unreplicate on it; otherwise flatten its indices and rows."
+        )
+
+
+def in_range(rows: RowTensor) -> RowTensor:
+    """`rows` with stray indices turned into padding, or into a NaN where that would lose data."""
+    check_single(rows)
+    padding = rows.dense_shape[0]
+    indices, values = jnp.asarray(rows.indices), jnp.asarray(rows.values)
+    indices = indices.astype(summing_dtype(indices.dtype))
+    stray = (indices < 0) | (indices > padding)
+    indices = jnp.where(stray, padding, indices)
+    if jnp.issubdtype(values.dtype, jnp.inexact):
+        row_axes = tuple(range(1, values.ndim))
+        lost = stray & jnp.any(values != 0, axis=row_axes)
+        indices = jnp.where(lost, 0, indices)
+        values = jnp.where(jnp.expand_dims(lost, row_axes), jnp.nan, values)
+    return with_parts(rows, indices=indices, values=values)
+
+
+def _checked_shape(dense_shape: Sequence[int]) -> tuple[int, ...]:
+    try:
+        shape = tuple(operator.index(size) for size in dense_shape)
+    except TypeError:
+        shape = ()
+    if not shape or min(shape) < 0:
+        raise ValueError(
+            f"A RowTensor's dense_shape must be the table's shape as Python ints, such as "
+            f"(1000, 64); got {dense_shape!r}."
+        )
+    return shape
+
+
+def _check_parts(rows: RowTensor) -> None:
+    if not jnp.issubdtype(rows.indices.dtype, jnp.integer):
+        raise TypeError(
+            f"A RowTensor's indices must be integers, not {rows.indices.dtype}. If jax.tree.map "
+            f"changed them, pass is_leaf=lambda x: isinstance(x, gr.RowTensor)."
+        )
+    expected = (*rows.indices.shape, *rows.dense_shape[1:])
+    if not rows.indices.shape or rows.values.shape != expected:
+        raise ValueError(
+            f"A RowTensor needs 1-D indices and one row of values for each: with dense_shape "
+            f"{rows.dense_shape}, indices of shape (n,) go with values of shape "
+            f"{('n', *rows.dense_shape[1:])}. Got {rows.indices.shape} and {rows.values.shape}."
+        )
+
+
+def _check_range(indices: np.ndarray[Any, Any], row_count: int) -> None:
+    stray = indices[(indices < 0) | (indices > row_count)]
+    if stray.size:
+        raise ValueError(
+            f"RowTensor index {stray[0]} is outside a table of {row_count} rows. "
+            f"To pad, use the row count, {row_count}."
+        )
