@@ -1,0 +1,216 @@
+"""Differentiable collectives.
+
+Their results are typed as varying under checked shard_map. Were they typed as replicated, a loss
+made from them would count once there and once for each replica everywhere else.
+"""
+
+import functools
+from collections.abc import Callable
+from typing import Any, Literal
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+
+from gradreduce._checks import is_finite_number, whole_number
+from gradreduce.axis import Axis, AxisName, Tree
+from gradreduce.bprop._sparse_table import refuse_sparse
+from gradreduce.exchange import divide, run, sum_exactly, widen
+
+# A linear map between lists of arrays, whose result is then divided by the second argument.
+Linear = Callable[[list[Array], int], list[Array]]
+
+
+def all_reduce(
+    x: Tree,
+    axis_name: AxisName,
+    *,
+    op: Literal["sum", "max", "min", "prod"] = "sum",
+    mean_flag: bool = False,
+) -> Tree:
+    """The sum, maximum, minimum or product of `x` over the replicas.
+
+    Replicas that tie for an extreme share its gradient equally, and a NaN propagates. The
+    product's gradient is right also where a factor is zero; it gathers `x` to get there.
+    """
+    if op not in ("sum", "max", "min", "prod"):
+        raise ValueError(f"op must be 'sum', 'max', 'min' or 'prod'; got {op!r}.")
+    axis = Axis.bind(axis_name)
+    divisor = axis.size if mean_flag else 1
+    if op == "sum":
+        return _linear(x, axis, _sum(axis), _sum(axis), divisor)
+    rule = _product if op == "prod" else functools.partial(_extreme, largest=op == "max")
+    leaves, structure = _varying_leaves(x, axis)
+    result: Tree = jax.tree.unflatten(structure, [rule(leaf, axis, divisor) for leaf in leaves])
+    return result
+
+
+def all_gather(x: Tree, axis_name: AxisName, *, mean_flag: bool = False) -> Tree:
+    """Every replica's `x`, joined along axis 0. Scalars are stacked.
+
+    The backward pass is a reduce-scatter, so with `mean_flag` parameters that are sharded over
+    the replicas get the gradient of the mean loss.
+    """
+    axis = Axis.bind(axis_name)
+    refuse_sparse(x, "x")
+    x = jax.tree.map(jnp.atleast_1d, x)
+    return _linear(x, axis, _gather(axis), _scatter(axis), axis.size if mean_flag else 1)
+
+
+def reduce_scatter(x: Tree, axis_name: AxisName) -> Tree:
+    """This replica's part, along axis 0, of the sum of `x` over the replicas."""
+    axis = Axis.bind(axis_name)
+    _check_divisible(x, 0, axis)
+    return _linear(x, axis, _scatter(axis), _gather(axis))
+
+
+def broadcast(x: Tree, axis_name: AxisName, *, root_rank: int = 0) -> Tree:
+    """The `x` of replica `root_rank`, which gets all of the gradient."""
+    axis = Axis.bind(axis_name)
+    if whole_number("root_rank", root_rank, minimum=0) >= axis.size:
+        raise ValueError(f"root_rank must be below the {axis.size} replicas; got {root_rank}.")
+
+    def sum_on_root(leaves: list[Array], divisor: int) -> list[Array]:
+        totals = _sum(axis)(leaves, divisor)
+        return [jnp.where(axis.index() == root_rank, total, 0) for total in totals]
+
+    return _linear(x, axis, _each(axis, lambda leaf: axis.broadcast(leaf, root_rank)), sum_on_root)
+
+
+def all_to_all(x: Tree, axis_name: AxisName, *, split_axis: int, concat_axis: int) -> Tree:
+    """Cuts `x` into one part a replica along `split_axis`; joins those received on `concat_axis`."""
+    axis = Axis.bind(axis_name)
+    _check_divisible(x, split_axis, axis)
+    for leaf in jax.tree.leaves(x):
+        if not -jnp.ndim(leaf) <= concat_axis < jnp.ndim(leaf):
+            raise ValueError(f"concat_axis={concat_axis} is not an axis of shape {leaf.shape}.")
+
+    def exchange(split: int, concat: int) -> Linear:
+        return _each(axis, lambda y: axis.all_to_all(y, split % y.ndim, concat % y.ndim))
+
+    return _linear(x, axis, exchange(split_axis, concat_axis), exchange(concat_axis, split_axis))
+
+
+def virtual_div(x: Tree, divisor: float | Array) -> Tree:
+    """Returns `x`, and divides its gradient by `divisor`."""
+    if not isinstance(divisor, jax.core.Tracer):
+        value = jnp.asarray(divisor).item() if isinstance(divisor, Array) else divisor
+        if not is_finite_number(value) or value == 0:
+            raise ValueError(f"divisor must be a finite number other than 0; got {divisor!r}.")
+
+    def divided(leaf: Any) -> Any:
+        is_float = jnp.issubdtype(jnp.result_type(leaf), jnp.inexact)
+        return _virtual_div(leaf, lax.stop_gradient(divisor)) if is_float else leaf
+
+    result: Tree = jax.tree.map(divided, x)
+    return result
+
+
+@jax.custom_vjp
+def _virtual_div(x: Array, divisor: Array) -> Array:
+    return x
+
+
+_virtual_div.defvjp(
+    lambda x, divisor: (_virtual_div(x, divisor), divisor),
+    lambda divisor, dout: ((widen(dout) / divisor).astype(dout.dtype), None),
+)
+
+
+def _varying_leaves(x: Any, axis: Axis) -> tuple[list[Array], Any]:
+    refuse_sparse(x, "x")
+    leaves, structure = jax.tree.flatten(x)
+    return [axis.vary(jnp.asarray(leaf)) for leaf in leaves], structure
+
+
+def _linear(x: Tree, axis: Axis, forward: Linear, adjoint: Linear, divisor: int = 1) -> Tree:
+    leaves, structure = _varying_leaves(x, axis)
+    is_float = [jnp.issubdtype(leaf.dtype, jnp.inexact) for leaf in leaves]
+    floats = [leaf for leaf, flag in zip(leaves, is_float, strict=True) if flag]
+    others = [leaf for leaf, flag in zip(leaves, is_float, strict=True) if not flag]
+    mapped = {
+        True: iter(_adjoint_pair(forward, adjoint, 1, divisor, floats)),
+        False: iter(forward(others, 1)),
+    }
+    result: Tree = jax.tree.unflatten(structure, [next(mapped[flag]) for flag in is_float])
+    return result
+
+
+@functools.partial(jax.custom_vjp, nondiff_argnums=(0, 1, 2, 3))
+def _adjoint_pair(
+    forward: Linear, adjoint: Linear, divisor: int, adjoint_divisor: int, leaves: list[Array]
+) -> list[Array]:
+    return forward(leaves, divisor)
+
+
+# Both passes call the pair again, so derivatives of any order follow the same rules.
+_adjoint_pair.defvjp(
+    lambda *args: (_adjoint_pair(*args), None),
+    lambda forward, adjoint, _, divisor, __, dout: (
+        _adjoint_pair(adjoint, forward, divisor, divisor, dout),
+    ),
+)
+
+
+def _each(axis: Axis, move: Callable[[Array], Array]) -> Linear:
+    return lambda leaves, divisor: [axis.vary(divide(move(leaf), divisor)) for leaf in leaves]
+
+
+def _sum(axis: Axis) -> Linear:
+    def total(leaves: list[Array], divisor: int) -> list[Array]:
+        return [axis.vary(x) for x in run([sum_exactly(leaf, divisor) for leaf in leaves], axis)]
+
+    return total
+
+
+def _gather(axis: Axis) -> Linear:
+    return _each(axis, lambda leaf: lax.collapse(axis.gather(leaf), 0, 2))
+
+
+def _scatter(axis: Axis) -> Linear:
+    return lambda leaves, divisor: [
+        divide(axis.sum_scatter(widen(leaf)), divisor).astype(leaf.dtype) for leaf in leaves
+    ]
+
+
+def _product(x: Array, axis: Axis, divisor: int) -> Array:
+    factors = _linear(widen(x)[None], axis, _gather(axis), _scatter(axis), divisor)
+    return jnp.prod(factors, axis=0).astype(x.dtype)
+
+
+def _extreme(x: Array, axis: Axis, divisor: int, largest: bool) -> Array:
+    if jnp.iscomplexobj(x):
+        raise TypeError("Complex numbers have no maximum or minimum. Reduce their parts.")
+    pick = lax.pmax if largest else lax.pmin
+    if not jnp.issubdtype(x.dtype, jnp.floating):
+        whole: Array = axis.vary(pick(widen(x), axis.names).astype(x.dtype))
+        return whole
+
+    @jax.custom_vjp
+    def extreme(x: Array) -> Array:
+        any_nan = axis.max(jnp.isnan(x).astype(jnp.uint8)) > 0
+        result: Array = axis.vary(jnp.where(any_nan, jnp.nan, pick(x, axis.names)))
+        return result
+
+    def forward(x: Array) -> tuple[Array, Array]:
+        result = extreme(x)
+        return result, x == result
+
+    def backward(wins: Array, dout: Array) -> tuple[Array]:
+        total, winners = _linear((dout, wins.astype(dout.dtype)), axis, _sum(axis), _sum(axis))
+        # A NaN has no winner, and its gradient is NaN too.
+        return (jnp.where(wins | (winners == 0), total * wins / (winners * divisor), 0),)
+
+    extreme.defvjp(forward, backward)
+    return extreme(widen(x)).astype(x.dtype)
+
+
+def _check_divisible(x: Any, dimension: int, axis: Axis) -> None:
+    refuse_sparse(x, "x")
+    for path, leaf in jax.tree.leaves_with_path(x):
+        shape = jnp.shape(leaf)
+        if not -len(shape) <= dimension < len(shape) or shape[dimension] % axis.size:
+            raise ValueError(
+                f"x{jax.tree_util.keystr(path)} has shape {shape}, but its axis {dimension} must "
+                f"divide among {axis.size} replicas. Pad it to a multiple of {axis.size}."
+            )
