@@ -1,0 +1,140 @@
+"""The interfaces that users implement, and how the reducer drives them."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, ClassVar
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+from gradreduce.axis import Axis
+from gradreduce.compression._algorithm import Algorithm, all_finite, settle
+from gradreduce.compression._patterns import sum_senders
+from gradreduce.exchange import Exchange, Gather, Max, Sum
+
+
+class Compressor(ABC):
+    """Subclass this, and pass the class or an instance as `compression=`.
+
+    The reducer gathers each replica's payload with the arrays in its `ctx`, decompresses every
+    one, and adds them up. Set `summable = True` if payloads can be added as they are: they are
+    then all-reduced and decompressed once, with the replica's own `ctx`.
+    """
+
+    summable: ClassVar[bool] = False
+
+    @abstractmethod
+    def compress(self, tensor: Array) -> tuple[Any, Any]:
+        """Returns `(payload, ctx)`: the array or arrays to send, and a pytree of anything else."""
+
+    @abstractmethod
+    def decompress(self, tensor: Any, ctx: Any) -> Array:
+        """Rebuilds an array of the original shape from a payload and its `ctx`."""
+
+
+class StatefulCompressor(ABC):
+    """A `Compressor` that keeps state, such as a residual, for each leaf on each replica.
+
+    The reducer stores the state, and leaves it as it was when a gradient is not finite.
+    """
+
+    summable: ClassVar[bool] = False
+
+    @abstractmethod
+    def init(self, tensor: Array) -> Any:
+        """Returns the first state, a pytree of arrays, given float32 zeros shaped like the leaf."""
+
+    @abstractmethod
+    def compress(self, tensor: Array, state: Any) -> tuple[Any, Any, Any]:
+        """Returns `(payload, ctx, next_state)`."""
+
+    @abstractmethod
+    def decompress(self, tensor: Any, ctx: Any) -> Array:
+        """Rebuilds an array of the original shape from a payload and its `ctx`."""
+
+
+@dataclass(frozen=True, repr=False)
+class Custom(Algorithm):
+    """Drives a user's `Compressor`."""
+
+    compressor: Any
+
+    def _compress(self, grad: Array, state: Any) -> tuple[Any, Any, Any]:
+        payload, ctx = self._unpacked(self.compressor.compress(grad), "payload", "ctx")
+        return payload, ctx, state
+
+    def _unpacked(self, result: Any, *parts: str) -> tuple[Any, ...]:
+        if not isinstance(result, tuple | list) or len(result) != len(parts):
+            raise TypeError(f"{self!r}.compress must return ({', '.join(parts)}).")
+        return tuple(result)
+
+    def _sum(self, grad: Array, state: Any, axis: Axis) -> Exchange[tuple[Array, Any]]:
+        payload, ctx, next_state = self._compress(grad, state)
+        flag = Max((~all_finite(grad)).astype(jnp.int32))
+        if self.compressor.summable:
+            summed, not_finite = yield Sum(payload), flag
+            total = self._decompress(summed, ctx, grad.shape)
+        else:
+            arrays, rebuild = _split_arrays((jax.tree.map(_as_array, payload), ctx))
+
+            def decode(arrays: list[Array]) -> Array:
+                return self._decompress(*rebuild(arrays), grad.shape)
+
+            self._refuse_hidden_arrays(decode, arrays)
+            gathered, not_finite = yield Gather(arrays), flag
+            total = sum_senders(decode, gathered)
+        return settle(total, (not_finite == 0) & all_finite(total), next_state, state)
+
+    def _decompress(self, payload: Any, ctx: Any, shape: tuple[int, ...]) -> Array:
+        restored = jnp.asarray(self.compressor.decompress(payload, ctx), jnp.float32)
+        if restored.shape != shape:
+            raise ValueError(
+                f"{self!r}.decompress returned shape {restored.shape} for a gradient of shape "
+                f"{shape}. Keep the shape in ctx and restore it."
+            )
+        return restored
+
+    def _refuse_hidden_arrays(self, decode: Callable[[Any], Array], arrays: list[Array]) -> None:
+        # A replica would decode everyone's payload with its own copy of such an array.
+        captured = jax.make_jaxpr(decode)(arrays).consts
+        if any(isinstance(value, jax.core.Tracer) for value in captured):
+            raise TypeError(
+                f"{self!r}.decompress uses an array that the reducer cannot find, and so cannot "
+                f"send. Return it in ctx, inside tuples, dicts or other pytrees."
+            )
+
+    def __repr__(self) -> str:
+        return type(self.compressor).__name__
+
+
+@dataclass(frozen=True, repr=False)
+class StatefulCustom(Custom):
+    """Drives a user's `StatefulCompressor`."""
+
+    _stateful = True
+
+    def _init_state(self, shape: tuple[int, ...]) -> Any:
+        return jax.tree.map(_as_array, self.compressor.init(jnp.zeros(shape, jnp.float32)))
+
+    def _compress(self, grad: Array, state: Any) -> tuple[Any, Any, Any]:
+        result = self.compressor.compress(grad, state)
+        return self._unpacked(result, "payload", "ctx", "next_state")
+
+
+def _as_array(x: Any) -> Array:
+    return x if isinstance(x, Array) else jnp.asarray(x, jnp.result_type(x))
+
+
+def _split_arrays(tree: Any) -> tuple[list[Array], Callable[[list[Array]], Any]]:
+    """The JAX arrays of `tree`, and a function that puts others in their places."""
+    leaves, structure = jax.tree.flatten(tree)
+
+    def rebuild(arrays: list[Array]) -> Any:
+        fresh = iter(arrays)
+        return jax.tree.unflatten(
+            structure, [next(fresh) if isinstance(x, Array) else x for x in leaves]
+        )
+
+    return [x for x in leaves if isinstance(x, Array)], rebuild

@@ -1,0 +1,78 @@
+"""A low-rank approximation, refined by one power iteration a step."""
+
+import functools
+import math
+import operator
+from dataclasses import dataclass
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+from gradreduce._checks import whole_number
+from gradreduce.axis import Axis
+from gradreduce.compression._algorithm import ErrorFeedback, Outcome, all_finite
+from gradreduce.exchange import Exchange, Sum
+
+_LEAST_SAVING = 2
+_MOST_UNROLLED_RANK = 8
+
+
+@dataclass(frozen=True)
+class PowerSGD(ErrorFeedback):
+    """Sends two thin factors of each matrix (Vogels et al., 2019). Named "powersgd".
+
+    It starts from the last step's factor and uses error feedback. Leaves of more than two axes
+    are folded into the squarest matrix. Vectors, and matrices whose factors would not halve the
+    bytes, go uncompressed.
+    """
+
+    rank: int = 4
+
+    def __post_init__(self) -> None:
+        whole_number("rank", self.rank)
+
+    def _applies_to(self, shape: tuple[int, ...]) -> bool:
+        if len(shape) < 2:
+            return False
+        rows, columns = _as_matrix(shape)
+        return _LEAST_SAVING * self.rank * (rows + columns) <= rows * columns
+
+    def _init_state(self, shape: tuple[int, ...]) -> dict[str, Array]:
+        # One fixed key, as every replica must start from the same factor.
+        start = jax.random.normal(jax.random.key(0), (_as_matrix(shape)[1], self.rank), jnp.float32)
+        return {**super()._init_state(shape), "warm_start": start}
+
+    def _send(self, grad: Array, state: dict[str, Array], axis: Axis) -> Exchange[Outcome]:
+        matrix = (grad + state["residual"]).reshape(_as_matrix(grad.shape))
+        sketch = yield Sum(matrix @ state["warm_start"])
+        # Householder QR stays orthonormal where the gradient's rank is lower than ours.
+        left = jnp.linalg.qr(_unit_columns(sketch, fallback=sketch))[0]
+        own_right = (left.T @ matrix).T
+        right = yield Sum(own_right)
+        next_state = {
+            "residual": (matrix - _outer(left, own_right)).reshape(grad.shape),
+            # A zero column could never recover, so it keeps its last direction.
+            "warm_start": _unit_columns(right, fallback=state["warm_start"]),
+        }
+        finite = all_finite(sketch) & all_finite(right)
+        return Outcome(_outer(left, right).reshape(grad.shape), next_state, finite)
+
+
+def _as_matrix(shape: tuple[int, ...]) -> tuple[int, int]:
+    folds = [(math.prod(shape[:cut]), math.prod(shape[cut:])) for cut in range(1, len(shape))]
+    return min(folds, key=sum)
+
+
+def _unit_columns(x: Array, fallback: Array) -> Array:
+    largest = jnp.max(jnp.abs(x), axis=0)
+    return jnp.where(largest > 0, x / largest, fallback)
+
+
+def _outer(left: Array, right: Array) -> Array:
+    """`left @ right.T` at full precision, which error feedback relies on."""
+    rank = left.shape[1]
+    if rank > _MOST_UNROLLED_RANK:
+        return jnp.matmul(left, right.T, precision="highest")
+    # Written out, it fuses with its consumer instead of filling a temporary.
+    return functools.reduce(operator.add, [left[:, k, None] * right[:, k] for k in range(rank)])
