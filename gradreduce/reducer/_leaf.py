@@ -1,0 +1,49 @@
+"""The rule for one leaf."""
+
+from typing import Any, Literal
+
+import jax.numpy as jnp
+
+from gradreduce._checks import refuse_derivative
+from gradreduce.axis import Axis
+from gradreduce.compression._algorithm import Algorithm
+from gradreduce.compression._registry import Compression
+from gradreduce.exchange import Exchange, divide, map_values, sum_exactly, widen
+from gradreduce.reducer._plan import LeafRule
+from gradreduce.row_tensor import RowTensor
+
+SparseAsDense = bool | Literal["auto"]
+
+_NO_DERIVATIVE = (
+    "A compressed or sparse reduction cannot be differentiated. Reduce gradients after the last "
+    "jax.grad, or use bprop.all_reduce inside the loss."
+)
+
+
+def _tensors_allreduce(
+    leaf: Any, state: Any, rule: LeafRule, axis: Axis, divisor: int, sparse_as_dense: SparseAsDense
+) -> Exchange[tuple[Any, Any]]:
+    """Returns the sum of `leaf` over `divisor`, in the rule's dtype, and the compressor's state."""
+    if not rule.is_shared:
+        return leaf, state
+    if rule.is_sparse:
+        rows = map_values(lambda values: refuse_derivative(values, _NO_DERIVATIVE), leaf)
+        total = yield from _sum_rows(rows, rule.algorithm, axis, sparse_as_dense)
+    elif rule.algorithm is Compression.none:
+        return (yield from sum_exactly(leaf, divisor)).astype(rule.dtype), state
+    else:
+        grad = refuse_derivative(widen(leaf), _NO_DERIVATIVE)
+        total, state = yield from rule.algorithm._sum(grad, state, axis)
+    return map_values(lambda x: divide(x, divisor).astype(rule.dtype), total), state
+
+
+def _sum_rows(
+    rows: RowTensor, algorithm: Algorithm, axis: Axis, sparse_as_dense: SparseAsDense
+) -> Exchange[Any]:
+    count = rows.dense_shape[0]
+    if sparse_as_dense == "auto":
+        sparse_as_dense = axis.size * len(rows.indices) >= 2 * count
+    if not sparse_as_dense:
+        return (yield from algorithm._gather_rows(rows, axis))
+    table = yield from algorithm._sum_table(map_values(widen, rows).to_dense(), axis)
+    return RowTensor.tree_unflatten(rows.dense_shape, (jnp.arange(count, dtype=jnp.int32), table))

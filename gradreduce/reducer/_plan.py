@@ -1,0 +1,101 @@
+"""Decides, while tracing, what happens to each leaf."""
+
+import math
+from dataclasses import dataclass
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from gradreduce._paths import LeafPath, shown
+from gradreduce.compression._algorithm import Algorithm
+from gradreduce.compression._registry import Compression, is_chooser, resolve
+from gradreduce.reducer._masks import mask_reader
+from gradreduce.row_tensor import check_single, is_rows
+
+
+@dataclass(frozen=True)
+class LeafRule:
+    key: str  # the leaf's path, which also keys its state
+    shape: tuple[int, ...]  # for a RowTensor, the table's
+    dtype: np.dtype[Any]
+    is_sparse: bool
+    is_shared: bool  # False for filtered and parameter-server leaves
+    algorithm: Algorithm
+
+    @property
+    def name(self) -> str:
+        return f"grads{self.key}"
+
+    @property
+    def is_float(self) -> bool:
+        return jnp.issubdtype(self.dtype, jnp.inexact)
+
+    @property
+    def has_state(self) -> bool:
+        return self.algorithm._stateful and not self.is_sparse
+
+
+@dataclass(frozen=True)
+class Plan:
+    """A tree's numeric leaves, each with its rule."""
+
+    rules: list[LeafRule]
+    leaves: list[Any]
+    _structure: Any
+    _others: dict[int, Any]
+
+    def rebuild(self, leaves: list[Any]) -> Any:
+        fresh = iter(leaves)
+        positions = range(self._structure.num_leaves)
+        return self._structure.unflatten(
+            [self._others[i] if i in self._others else next(fresh) for i in positions]
+        )
+
+
+def plan_tree(tree: Any, allreduce_filter: Any, ps_parameters: Any, compression: Any) -> Plan:
+    named, structure = jax.tree.flatten_with_path(tree, is_leaf=is_rows)
+    is_reduced = mask_reader("allreduce_filter", allreduce_filter, tree, default=True)
+    is_served = mask_reader("ps_parameters", ps_parameters, tree, default=False)
+    rules, leaves, others = [], [], {}
+    for position, (path, leaf) in enumerate(named):
+        if getattr(leaf, "dtype", None) == jax.dtypes.float0:
+            others[position] = leaf
+            continue
+        if isinstance(leaf, int | float | complex):
+            leaf = jnp.asarray(leaf)
+        is_shared = is_reduced(path, leaf) and not is_served(path, leaf)
+        if not _is_numeric(leaf):
+            if is_shared:
+                raise TypeError(
+                    f"{shown(path)} is {getattr(leaf, 'dtype', type(leaf).__name__)}, which "
+                    f"cannot be summed. Mark it False in allreduce_filter, or leave it out."
+                )
+            others[position] = leaf
+            continue
+        if is_rows(leaf):
+            check_single(leaf, shown(path))
+        shape = leaf.dense_shape if is_rows(leaf) else tuple(leaf.shape)
+        dtype = jnp.dtype(jax.dtypes.canonicalize_dtype(leaf.dtype))
+        algorithm: Algorithm = Compression.none
+        # Integers, float64 and complex numbers keep their precision.
+        if is_shared and math.prod(shape) and _fits_float32(dtype):
+            chosen = _choose(compression, path, leaf)
+            algorithm = chosen if chosen._applies_to(shape) else algorithm
+        key = jax.tree_util.keystr(path)
+        rules.append(LeafRule(key, shape, dtype, is_rows(leaf), is_shared, algorithm))
+        leaves.append(leaf)
+    return Plan(rules, leaves, structure, others)
+
+
+def _choose(compression: Any, path: Any, leaf: Any) -> Algorithm:
+    return resolve(compression(LeafPath(path), leaf) if is_chooser(compression) else compression)
+
+
+def _is_numeric(leaf: Any) -> bool:
+    return hasattr(leaf, "dtype") and jnp.issubdtype(leaf.dtype, jnp.number)
+
+
+def _fits_float32(dtype: np.dtype[Any]) -> bool:
+    return jnp.issubdtype(dtype, jnp.floating) and dtype.itemsize <= 4

@@ -1,0 +1,236 @@
+"""The reducer's options and its public methods."""
+
+import dataclasses
+import functools
+from collections.abc import Callable
+from dataclasses import KW_ONLY, dataclass, field
+from typing import Any, TypeVar, cast
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from gradreduce._checks import refuse_replicated, refuse_summed, whole_number
+from gradreduce.axis import Axis, AxisName, Tree, axis_names
+from gradreduce.bprop._mirrors import is_differentiable, with_backward_rule
+from gradreduce.compression._registry import Compression, is_chooser, resolve
+from gradreduce.exchange import DEFAULT_BUCKET_BYTES
+from gradreduce.reducer._leaf import SparseAsDense
+from gradreduce.reducer._masks import checked_mask
+from gradreduce.reducer._plan import Plan, plan_tree
+from gradreduce.reducer._state import ReducerState, check_state, first_state, typed_for
+from gradreduce.reducer._traffic import Traffic, count_traffic
+from gradreduce.reducer._update import Update
+from gradreduce.reducer._window import weight_dtype
+
+LossFn = TypeVar("LossFn", bound=Callable[..., Any])
+
+
+@dataclass(frozen=True, repr=False)
+class DistributedGradReducer:
+    """Sums or averages a pytree of dense and `RowTensor` gradients over the replicas.
+
+    It works inside pmap, `shard_map` and vmap, and every replica gets the same bits.
+
+    Args:
+        axis_name: The mapped axis, or a tuple of them.
+        mean: Whether to divide the sum by `degree`.
+        degree: The divisor; by default the replica count.
+        allreduce_filter: False marks a leaf that stays local, neither summed nor divided. A
+            pytree of bools, a prefix of one, or a function `(path, leaf) -> bool`.
+        ps_parameters: True marks a leaf that a parameter server owns, which stays local too.
+            It takes the same forms.
+        compression: A compressor, a name such as "2bit", a dict such as
+            `{"type": "2bit", "threshold": 0.5}`, or a function `(path, leaf)` returning one.
+        bucket_bytes: Smaller messages are fused, up to this size. 0 turns fusion off.
+        accumulation_steps: The number of updates in a window. Only the last communicates.
+        sparse_as_dense: Sums RowTensors as whole tables; with "auto", where that sends less.
+        warmup_steps: The number of windows to send uncompressed at the start.
+    """
+
+    axis_name: AxisName = "data"
+    _: KW_ONLY
+    mean: bool = True
+    degree: int | None = None
+    allreduce_filter: Any = field(default=None, hash=False)
+    ps_parameters: Any = field(default=None, hash=False)
+    compression: Any = field(default=Compression.none, hash=False)
+    bucket_bytes: int = DEFAULT_BUCKET_BYTES
+    accumulation_steps: int = 1
+    sparse_as_dense: SparseAsDense = False
+    warmup_steps: int = 0
+
+    def __post_init__(self) -> None:
+        names = axis_names(self.axis_name)
+        if not isinstance(self.mean, bool | np.bool_):
+            raise TypeError(f"mean must be True or False; got {self.mean!r}.")
+        if self.sparse_as_dense not in (True, False, "auto"):
+            raise ValueError(
+                f"sparse_as_dense must be True, False or 'auto'; got {self.sparse_as_dense!r}."
+            )
+        compression = self.compression
+        checked = {
+            "axis_name": names if isinstance(self.axis_name, list) else self.axis_name,
+            "degree": None if self.degree is None else whole_number("degree", self.degree),
+            "allreduce_filter": checked_mask("allreduce_filter", self.allreduce_filter),
+            "ps_parameters": checked_mask("ps_parameters", self.ps_parameters),
+            "compression": compression if is_chooser(compression) else resolve(compression),
+            "bucket_bytes": whole_number("bucket_bytes", self.bucket_bytes, minimum=0),
+            "accumulation_steps": whole_number("accumulation_steps", self.accumulation_steps),
+            "warmup_steps": whole_number("warmup_steps", self.warmup_steps, minimum=0),
+        }
+        for name, value in checked.items():
+            object.__setattr__(self, name, value)
+
+    def __call__(self, grads: Tree, weight: Any = None) -> Tree:
+        """Reduces `grads`. Settings that keep state need `init` and `update` instead.
+
+        With `weight`, a scalar on each replica, the result is `sum(weight * grads) / sum(weight)`.
+        """
+        if callable(grads) and jax.tree_util.all_leaves([grads]):
+            raise TypeError(
+                "A reducer is called on gradients. For a loss function use reducer.wrap(loss_fn)."
+            )
+        self._refuse_state("reducer(grads)")
+        plan = self._plan(grads)
+        self._refuse_state("reducer(grads)", plan)
+        return cast(Tree, self._update(plan, first_state(plan, 1), weight)[0])
+
+    def wrap(self, loss_fn: LossFn) -> LossFn:
+        """Returns a loss whose gradient with respect to argument 0 is reduced. Also a decorator.
+
+        Its value is still the replica's own loss. Differentiate it inside the mapped function.
+        """
+        if not callable(loss_fn):
+            raise TypeError("wrap takes a loss function. To reduce gradients call reducer(grads).")
+        self._refuse_state("wrap")
+
+        @functools.wraps(loss_fn)
+        def wrapped(params: Any, /, *args: Any, **kwargs: Any) -> Any:
+            axis = Axis.bind(self.axis_name)
+            mirrored = with_backward_rule(params, axis, lambda grads, _: self(grads))
+            plan = self._plan(jax.tree.map(lambda x: x if is_differentiable(x) else None, params))
+            self._refuse_state("wrap", plan)
+            for rule, leaf in zip(plan.rules, plan.leaves, strict=True):
+                if not rule.is_shared:
+                    refuse_replicated(leaf, f"params{rule.key}", axis)
+            result = loss_fn(mirrored, *args, **kwargs)
+            loss = result[0] if isinstance(result, tuple | list) and result else result
+            if isinstance(loss, Array) and axis.is_replicated(loss):
+                raise ValueError(
+                    "The wrapped loss is already averaged over the replicas, so its gradient "
+                    "would be too small. Return each replica's own loss, and apply lax.pmean "
+                    "after jax.value_and_grad."
+                )
+            return result
+
+        vars(wrapped)["_reduces_gradients"] = True
+        return cast(LossFn, wrapped)
+
+    def init(self, grads_like: Any) -> ReducerState:
+        """One replica's first state, inside or outside the mapped function.
+
+        `grads_like` is shaped like the gradients; the parameters will do where all are dense.
+        """
+        plan = self._plan(grads_like)
+        state = first_state(plan, self.accumulation_steps)
+        axis = Axis.find(self.axis_name)
+        return state if axis is None else typed_for(state, plan, axis)
+
+    def update(
+        self, grads: Tree, state: ReducerState, weight: Any = None
+    ) -> tuple[Tree, ReducerState]:
+        """Reduces `grads` under any settings, and returns the next state.
+
+        Until a window ends the gradients are zeros, and the optimizer must not run on them: see
+        `is_boundary`. The state may keep the leading axis of length 1 that `shard_map` leaves.
+        """
+        if not isinstance(state, ReducerState):
+            raise TypeError(
+                f"state must come from reducer.init(grads_like); got {type(state).__name__}."
+            )
+        if jnp.shape(state.windows) == (1,):
+            grads, state = self.update(grads, jax.tree.map(lambda x: x[0], state), weight)
+            return grads, jax.tree.map(lambda x: x[None], state)
+        plan = self._plan(grads)
+        check_state(state, plan, self.accumulation_steps)
+        return self._update(plan, state, weight)
+
+    def is_boundary(self, state: ReducerState) -> Array:
+        """Whether the last update ended a window, so that the optimizer may run."""
+        ended = jnp.all((state.micro_step == 0) & (state.windows > 0))
+        axis = Axis.find(self.axis_name)
+        return ended if axis is None else axis.agree(ended.astype(jnp.int32)) > 0
+
+    def traffic(self, grads_like: Any, replicas: int) -> Traffic:
+        """The bytes that one of `replicas` replicas would send. Nothing is run."""
+        plan = self._plan(grads_like)
+        names, replicas = axis_names(self.axis_name), whole_number("replicas", replicas)
+        return count_traffic(plan, names, replicas, functools.partial(self._bind, plan))
+
+    def __repr__(self) -> str:
+        changed = [
+            f"{option.name}={getattr(self, option.name)!r}"
+            for option in dataclasses.fields(self)[1:]
+            if getattr(self, option.name) != option.default
+        ]
+        return f"DistributedGradReducer({', '.join([repr(self.axis_name), *changed])})"
+
+    def _plan(self, tree: Any) -> Plan:
+        return plan_tree(tree, self.allreduce_filter, self.ps_parameters, self.compression)
+
+    def _bind(self, plan: Plan, axis: Axis) -> Update:
+        return Update(
+            plan.rules,
+            axis,
+            mean=self.mean,
+            divisor=(self.degree or axis.size) if self.mean else 1,
+            steps=self.accumulation_steps,
+            warmup_steps=self.warmup_steps,
+            bucket_bytes=self.bucket_bytes,
+            sparse_as_dense=self.sparse_as_dense,
+        )
+
+    def _update(self, plan: Plan, state: ReducerState, weight: Any) -> tuple[Any, ReducerState]:
+        axis = Axis.bind(self.axis_name)
+        leaves = jax.tree.map(jnp.asarray, plan.leaves)
+        for rule, leaf in zip(plan.rules, leaves, strict=True):
+            # JAX sums only dense float gradients by itself.
+            if rule.is_float and not rule.is_sparse:
+                refuse_summed(leaf, rule.name, axis)
+        if weight is not None:
+            weight = axis.vary(self._checked_weight(weight, plan))
+        reduced, state = self._bind(plan, axis)(leaves, typed_for(state, plan, axis), weight)
+        return plan.rebuild(reduced), state
+
+    def _checked_weight(self, weight: Any, plan: Plan) -> Array:
+        if not self.mean or self.degree is not None:
+            raise ValueError("weight gives a weighted mean, so it needs mean=True and no degree.")
+        if jnp.ndim(weight) != 0:
+            raise ValueError(
+                f"weight must be one number for each replica; got shape {jnp.shape(weight)}. "
+                f"Pass its sum, such as the number of real examples."
+            )
+        for rule in plan.rules:
+            if rule.is_shared and not rule.is_float:
+                raise TypeError(
+                    f"weight needs float leaves, but {rule.name} is {rule.dtype}. Cast it, or "
+                    f"reduce it without a weight."
+                )
+        return jnp.asarray(weight, weight_dtype(plan.rules))
+
+    def _refuse_state(self, call: str, plan: Plan | None = None) -> None:
+        """Without a plan, refuses what can be known before seeing the tree."""
+        if plan is not None:
+            causes = [repr(rule.algorithm) for rule in plan.rules if rule.has_state]
+        else:
+            keeps_state = not is_chooser(self.compression) and self.compression._stateful
+            causes = [repr(self.compression)] if keeps_state else []
+            causes += ["accumulation_steps"] if self.accumulation_steps > 1 else []
+            causes += ["warmup_steps"] if self.warmup_steps else []
+        if causes:
+            raise ValueError(
+                f"{causes[0]} keeps state from step to step, which {call} cannot carry. Use "
+                f"state = reducer.init(params) and reducer.update(grads, state), or gr.TrainStep."
+            )

@@ -1,0 +1,111 @@
+"""What a reducer remembers from one update to the next."""
+
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+from gradreduce.axis import Axis, vary_over, varying_axes
+from gradreduce.reducer import _window
+from gradreduce.reducer._plan import LeafRule, Plan
+from gradreduce.row_tensor import is_rows
+
+
+class ReducerState(NamedTuple):
+    """One replica's state. Entries are keyed by the leaf's path, and differ between replicas."""
+
+    windows: Array  # how many have ended
+    micro_step: Array  # how many updates the current window holds
+    compressor: dict[str, Any]  # residuals and warm starts
+    accumulated: dict[str, Any]
+    weight: Array | None  # the sum of the current window's weights
+
+
+def first_state(plan: Plan, steps: int) -> ReducerState:
+    accumulates = steps > 1
+    return ReducerState(
+        windows=jnp.zeros((), jnp.int32),
+        micro_step=jnp.zeros((), jnp.int32),
+        compressor={
+            rule.key: rule.algorithm._init_state(rule.shape)
+            for rule in plan.rules
+            if rule.has_state
+        },
+        accumulated={
+            rule.key: _window.empty_buffer(leaf, steps)
+            for rule, leaf in zip(plan.rules, plan.leaves, strict=True)
+            if accumulates
+        },
+        weight=jnp.zeros((), _window.weight_dtype(plan.rules)) if accumulates else None,
+    )
+
+
+def typed_for(state: ReducerState, plan: Plan, axis: Axis) -> ReducerState:
+    """Marks what differs between replicas, so that `state` can be a loop's carry."""
+    if not axis.checked:
+        return state
+    extra = {
+        rule.key: varying_axes(leaf.values if is_rows(leaf) else leaf)
+        for rule, leaf in zip(plan.rules, plan.leaves, strict=True)
+    }
+
+    def mark(entries: dict[str, Any]) -> dict[str, Any]:
+        return {key: marked(entry, extra.get(key, ())) for key, entry in entries.items()}
+
+    def marked(entry: Any, names: Any) -> Any:
+        return jax.tree.map(lambda x: vary_over(axis.vary(x), names), entry)
+
+    return state._replace(
+        compressor=mark(state.compressor),
+        accumulated=mark(state.accumulated),
+        weight=marked(state.weight, ()),
+    )
+
+
+def check_state(state: ReducerState, plan: Plan, steps: int) -> None:
+    """Refuses state that was made for other gradients or other settings."""
+    if jnp.ndim(state.windows) != 0:
+        raise ValueError(
+            "The state holds several replicas, but update takes one replica's. Map over its "
+            "leading axis: in_axes=0 for pmap and vmap, PartitionSpec(axis_name) for shard_map."
+        )
+    expected = jax.eval_shape(lambda: first_state(plan, steps))
+    # A table given to init as a dense array has an entry that its rows never use.
+    unused = {rule.key for rule in plan.rules if rule.is_sparse}
+    stray = (state.compressor.keys() - expected.compressor.keys() - unused) | (
+        state.accumulated.keys() - expected.accumulated.keys()
+    )
+    if stray:
+        _refuse(f"it has an entry for grads{min(stray)}, which this update would not use")
+    for rule, leaf in zip(plan.rules, plan.leaves, strict=True):
+        if rule.has_state:
+            _check_entry(rule, state.compressor, expected.compressor)
+        if steps > 1 and rule.is_sparse:
+            _check_row_buffer(rule, state.accumulated.get(rule.key), len(leaf.indices), steps)
+        elif steps > 1:
+            _check_entry(rule, state.accumulated, expected.accumulated)
+
+
+def _check_entry(rule: LeafRule, found: dict[str, Any], expected: dict[str, Any]) -> None:
+    if rule.key not in found:
+        _refuse(f"it has no entry for {rule.name}")
+    has, needs = (jax.tree.map(jnp.shape, entries[rule.key]) for entries in (found, expected))
+    if jax.tree.structure(has) != jax.tree.structure(needs) or has != needs:
+        _refuse(f"for {rule.name} it holds shapes {has} where {needs} are needed")
+
+
+def _check_row_buffer(rule: LeafRule, buffer: Any, count: int, steps: int) -> None:
+    if not is_rows(buffer) or buffer.dense_shape != rule.shape:
+        _refuse(f"{rule.name} is a RowTensor, but init did not see such a RowTensor there")
+    if len(buffer.indices) < steps * count:
+        _refuse(
+            f"{rule.name} has {count} rows, and there is room for {len(buffer.indices) // steps}"
+        )
+
+
+def _refuse(reason: str) -> None:
+    raise ValueError(
+        f"The state does not fit: {reason}. Make it with this reducer's init, from a tree shaped "
+        f"like these gradients."
+    )

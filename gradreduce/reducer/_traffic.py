@@ -1,0 +1,127 @@
+"""Counts the bytes of a reduction by tracing it."""
+
+import dataclasses
+import html
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+
+from gradreduce.axis import Axis
+from gradreduce.exchange import Sum, metered, run
+from gradreduce.reducer import _window
+from gradreduce.reducer._plan import LeafRule, Plan
+from gradreduce.reducer._update import Update
+from gradreduce.row_tensor import summing_dtype
+
+_MOST_ROWS_SHOWN = 20
+
+
+class _Row(NamedTuple):
+    leaf: str
+    shape: str
+    method: str
+    sent: float
+    dense: float
+
+
+@dataclass(frozen=True, repr=False)
+class Traffic:
+    """What one replica sends, after any warm-up. It prints as a table.
+
+    Attributes:
+        replicas: The replica count that the figures are for.
+        bytes_per_step: For one `update`. With accumulation, the window's bytes over its length.
+        uncompressed_bytes_per_step: The same for an all-reduce of dense, uncompressed leaves.
+    """
+
+    replicas: int
+    bytes_per_step: int
+    uncompressed_bytes_per_step: int
+    _rows: tuple[_Row, ...]
+
+    @property
+    def saving(self) -> float:
+        """How many times fewer bytes are sent than uncompressed."""
+        return _ratio(self.uncompressed_bytes_per_step, self.bytes_per_step)
+
+    def _table(self) -> list[tuple[str, ...]]:
+        rows = sorted(self._rows, key=lambda row: -row.sent)
+        rows, rest = rows[:_MOST_ROWS_SHOWN], rows[_MOST_ROWS_SHOWN:]
+        if rest:
+            sent, dense = sum(row.sent for row in rest), sum(row.dense for row in rest)
+            rows.append(_Row(f"{len(rest)} more", "", "", sent, dense))
+        total = f"total, {self.replicas} replicas"
+        rows.append(_Row(total, "", "", self.bytes_per_step, self.uncompressed_bytes_per_step))
+        return [
+            ("leaf", "shape", "sent as", "bytes per step", "uncompressed", "saving"),
+            *(
+                (*names, f"{sent:,.0f}", f"{dense:,.0f}", f"{_ratio(dense, sent):.1f}x")
+                for *names, sent, dense in map(tuple[Any, ...], rows)
+            ),
+        ]
+
+    def __repr__(self) -> str:
+        table = self._table()
+        widths = [max(map(len, column)) for column in zip(*table, strict=True)]
+        return "\n".join(
+            "  ".join(f"{c:{side}{w}}" for c, side, w in zip(row, "<<<>>>", widths, strict=True))
+            for row in table
+        )
+
+    def _repr_html_(self) -> str:
+        head, *body = self._table()
+        lines = [_html_row("th", head), *(_html_row("td", row) for row in body)]
+        return f"<table>{''.join(lines)}</table>"
+
+
+def count_traffic(
+    plan: Plan, names: tuple[Any, ...], replicas: int, bind: Callable[[Axis], Update]
+) -> Traffic:
+    rows = []
+
+    def trace(leaves: list[Any]) -> None:
+        update = bind(Axis.bind(names))
+        if update.steps > 1:
+            leaves = [_window.empty_buffer(leaf, update.steps) for leaf in leaves]
+        known: dict[Any, float] = {}
+        for rule, leaf in zip(plan.rules, leaves, strict=True):
+            # Models repeat their shapes, and tracing is the whole cost here.
+            shapes = tuple(x.shape for x in jax.tree.leaves(leaf))
+            kind = shapes, rule.shape, rule.dtype, rule.is_shared, id(rule.algorithm)
+            if kind not in known:
+                known[kind] = _bytes_sent(dataclasses.replace(update, rules=[rule]), leaf)
+            size = math.prod(rule.shape) * summing_dtype(rule.dtype).itemsize
+            dense = Sum.cost(size, replicas) if rule.is_shared else 0
+            costs = known[kind] / update.steps, dense / update.steps
+            rows.append(_Row(rule.name, f"{rule.dtype}{list(rule.shape)}", _method(rule), *costs))
+
+    sizes = [replicas] + [1] * (len(names) - 1)
+    shapes = jax.tree.map(lambda x: jax.ShapeDtypeStruct(jnp.shape(x), x.dtype), plan.leaves)
+    jax.make_jaxpr(trace, axis_env=list(zip(names, sizes, strict=True)))(shapes)
+    sent, dense = sum(row.sent for row in rows), sum(row.dense for row in rows)
+    return Traffic(replicas, round(sent), round(dense), tuple(rows))
+
+
+def _bytes_sent(update: Update, leaf: Any) -> float:
+    (rule,) = update.rules
+    state = {rule.key: rule.algorithm._init_state(rule.shape)} if rule.has_state else {}
+    (exchange,) = update.exchanges([leaf], state)
+    return run([metered(exchange, update.axis.size)], update.axis)[0]
+
+
+def _method(rule: LeafRule) -> str:
+    if not rule.is_shared:
+        return "local"
+    return "rows" if rule.is_sparse else repr(rule.algorithm)
+
+
+def _ratio(dense: float, sent: float) -> float:
+    return dense / sent if sent else math.inf if dense else 1.0
+
+
+def _html_row(tag: str, cells: tuple[str, ...]) -> str:
+    return f"<tr>{''.join(f'<{tag}>{html.escape(cell)}</{tag}>' for cell in cells)}</tr>"
