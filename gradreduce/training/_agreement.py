@@ -1,0 +1,63 @@
+"""Checks that all processes are about to run the same program."""
+
+import dataclasses
+import json
+from typing import Any
+
+import jax
+import numpy as np
+
+from gradreduce import cluster
+from gradreduce._paths import shown
+from gradreduce.reducer import DistributedGradReducer
+
+# These may be functions, so they are compared by their effect on each leaf.
+_PER_LEAF_OPTIONS = ("allreduce_filter", "ps_parameters", "compression")
+
+
+def check_agreement(
+    tree: Any, reducer: DistributedGradReducer | None = None, *, name: str = "tree"
+) -> None:
+    """Raises on every process unless all have the same paths, shapes, dtypes and settings.
+
+    Processes that differ can hang or return garbage, so call this on all of them before the
+    first step of your own. `TrainStep` does so itself. Array values are not compared.
+
+    Args:
+        tree: The parameters, or any other pytree.
+        reducer: If given, its options and how it would treat each leaf are compared too.
+        name: What to call `tree` in the error.
+    """
+    facts = {shown(path, name): _described(x) for path, x in jax.tree.leaves_with_path(tree)}
+    facts[f"the order of the leaves of {name}"] = ", ".join(facts)
+    if reducer is not None:
+        for option in dataclasses.fields(reducer):
+            if option.name not in _PER_LEAF_OPTIONS:
+                facts[f"the reducer's {option.name}"] = repr(getattr(reducer, option.name))
+        numbers = jax.tree.map(lambda x: x if _is_number(x) else None, tree)
+        for rule in reducer._plan(numbers).rules:
+            treatment = repr(rule.algorithm) if rule.is_shared else "local"
+            facts[f"the compression or filter for {name}{rule.key}"] = treatment
+    texts = cluster.allgather_text(json.dumps(facts), f"check_agreement({name})")
+    first, *others = map(json.loads, texts)
+    for rank, theirs in enumerate(others, start=1):
+        # A leaf that only the other rank has says more than the order that it upsets.
+        for subject in [*(key for key in theirs if key not in first), *first]:
+            if first.get(subject) != theirs.get(subject):
+                raise ValueError(
+                    f"The processes disagree on {subject}: rank {rank} has "
+                    f"{theirs.get(subject, 'nothing')} and rank 0 has "
+                    f"{first.get(subject, 'nothing')}. All ranks must use the same model, "
+                    f"settings and batch shapes."
+                )
+
+
+def _is_number(leaf: Any) -> bool:
+    return hasattr(leaf, "dtype") and jax.numpy.issubdtype(leaf.dtype, np.number)
+
+
+def _described(leaf: Any) -> str:
+    if hasattr(leaf, "shape") and hasattr(leaf, "dtype"):
+        dtype = jax.dtypes.canonicalize_dtype(leaf.dtype, allow_extended_dtype=True)
+        return f"{dtype}{list(leaf.shape)}"
+    return leaf if isinstance(leaf, str) else type(leaf).__name__

@@ -1,0 +1,172 @@
+"""What a checkpoint holds, and how it maps onto a state with some number of replicas.
+
+Version 1 is a manifest and a flat dict of arrays. The manifest has `version`, `replicas`, and
+for each leaf's path its `dtype`, one replica's `shape`, the name of its `array` (None if it is
+empty) and `per_replica`. A leaf that is equal on all replicas is stored once, and any other with
+its leading replica axis. Random keys are stored as their data.
+"""
+
+import hashlib
+import json
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+from jax.sharding import Sharding
+from numpy.typing import NDArray
+
+from gradreduce import cluster
+from gradreduce.axis import Tree
+from gradreduce.reducer import ReducerState
+from gradreduce.row_tensor import is_rows
+from gradreduce.training._agreement import check_agreement
+from gradreduce.training._replicas import along_devices, dtype_of, is_key, local_rows, stack_on
+
+VERSION = 1
+
+
+def encode(state: Any) -> tuple[dict[str, Any], dict[str, Any]]:
+    """The manifest and the arrays for `state`."""
+    check_agreement(state, name="state")
+    leaves = _leaves(state)
+    rows = {path: list(local_rows(leaf).values()) for path, leaf in leaves.items()}
+    own = {path: sorted({_digest(row) for row in held}) for path, held in rows.items()}
+    digests = [json.loads(text) for text in cluster.allgather_text(json.dumps(own), "save")]
+    entries, arrays = {}, {}
+    for position, (path, leaf) in enumerate(leaves.items()):
+        per_replica = len({digest for found in digests for digest in found[path]}) > 1
+        name = str(position) if leaf.size else None
+        entries[path] = {**_type_of(leaf), "array": name, "per_replica": per_replica}
+        if name is not None:
+            arrays[name] = _across_processes(leaf) if per_replica else np.asarray(rows[path][0])
+    return {"version": VERSION, "replicas": _replica_count(leaves), "leaves": entries}, arrays
+
+
+def shardings_to_read(manifest: dict[str, Any], like: Any) -> dict[str, Sharding | None]:
+    """Checks that the checkpoint fits `like`. None marks an array to be read whole."""
+    if manifest.get("version") != VERSION:
+        raise ValueError(
+            f"The checkpoint has format version {manifest.get('version')!r}, and this gradreduce "
+            f"reads up to {VERSION}. Upgrade gradreduce."
+        )
+    leaves, entries = _leaves(like), manifest["leaves"]
+    for path in [*leaves, *entries]:
+        saved = {key: entries[path][key] for key in ("dtype", "shape")} if path in entries else None
+        wanted = _type_of(leaves[path]) if path in leaves else None
+        if saved != wanted:
+            raise ValueError(
+                f"For state{path} the checkpoint has {saved or 'nothing'} but the state given "
+                f"has {wanted or 'nothing'}. Build it with the model, optimizer and reducer "
+                f"settings that were saved."
+            )
+    is_resized = _replica_count(leaves) != manifest["replicas"]
+    if is_resized:
+        _check_resizable(manifest, like)
+    in_parts = cluster.size() > 1 and not is_resized
+    return {
+        entry["array"]: _job_sharding(leaves[path]) if in_parts and entry["per_replica"] else None
+        for path, entry in entries.items()
+        if entry["array"] is not None
+    }
+
+
+def decode(manifest: dict[str, Any], arrays: dict[str, Any], like: Tree) -> Tree:
+    is_resized = _replica_count(_leaves(like)) != manifest["replicas"]
+
+    def restored(path: Any, leaf: Any) -> Any:
+        entry = manifest["leaves"][jax.tree_util.keystr(path)]
+        if entry["array"] is None:
+            return jnp.copy(leaf)
+        data = arrays[entry["array"]]
+        if entry["per_replica"] and not is_resized:
+            offset = cluster.rank() * len(leaf) if _is_local(leaf) else 0
+            rows = {index - offset: row for index, row in local_rows(data).items()}
+        else:
+            row = _merged(data) if entry["per_replica"] else np.asarray(data)
+            rows = dict.fromkeys(range(len(leaf)), row)
+        if not isinstance(leaf, Array):
+            return np.stack([rows[index] for index in range(len(leaf))])
+        return stack_on(
+            leaf.sharding, len(leaf), rows.__getitem__, next(iter(rows.values())), leaf.dtype
+        )
+
+    state: Tree = jax.tree.map_with_path(restored, like)
+    return state
+
+
+def _leaves(state: Any) -> dict[str, Any]:
+    leaves = {jax.tree_util.keystr(path): x for path, x in jax.tree.leaves_with_path(state)}
+    if not leaves:
+        raise ValueError("The state holds no arrays.")
+    first = np.shape(next(iter(leaves.values())))[:1]
+    for path, leaf in leaves.items():
+        if not np.shape(leaf) or np.shape(leaf)[:1] != first:
+            raise ValueError(
+                f"Every leaf of a checkpoint needs the same leading replica axis, but state{path} "
+                f"has shape {np.shape(leaf)}. Give shared values one with gr.replicate."
+            )
+    return leaves
+
+
+def _type_of(leaf: Any) -> dict[str, Any]:
+    return {"dtype": str(dtype_of(leaf)), "shape": list(leaf.shape[1:])}
+
+
+def _digest(row: NDArray[Any]) -> str:
+    return hashlib.sha256(np.ascontiguousarray(row).reshape(-1).view(np.uint8)).hexdigest()
+
+
+def _is_local(leaf: Any) -> bool:
+    """Whether `leaf` holds only this process's replicas, as pmap's arrays do."""
+    return not isinstance(leaf, Array) or leaf.is_fully_addressable
+
+
+def _replica_count(leaves: dict[str, Any]) -> int:
+    leaf = next(iter(leaves.values()))
+    return len(leaf) * (cluster.size() if _is_local(leaf) else 1)
+
+
+def _job_sharding(leaf: Any) -> Sharding:
+    if not _is_local(leaf):
+        sharding: Sharding = leaf.sharding
+        return sharding
+    return along_devices(sorted(jax.devices(), key=lambda device: device.process_index))
+
+
+def _across_processes(leaf: Any) -> Any:
+    """Orbax would take an array that one process holds whole for rank 0's."""
+    leaf = jax.random.key_data(leaf) if is_key(dtype_of(leaf)) else leaf
+    if cluster.size() == 1 or not _is_local(leaf):
+        return leaf
+    return jax.make_array_from_process_local_data(_job_sharding(leaf), np.asarray(leaf))
+
+
+def _merged(stacked: NDArray[Any]) -> NDArray[Any]:
+    if not jnp.issubdtype(stacked.dtype, jnp.inexact):
+        return np.asarray(stacked[0])
+    wide = np.complex128 if np.iscomplexobj(stacked) else np.float64
+    return np.asarray(stacked.mean(axis=0, dtype=wide), stacked.dtype)
+
+
+def _check_resizable(manifest: dict[str, Any], like: Any) -> None:
+    """Only residuals and float accumulators can be merged without losing anything."""
+    mergeable = set()
+    nodes = jax.tree.leaves_with_path(like, is_leaf=lambda node: isinstance(node, ReducerState))
+    for prefix, node in nodes:
+        if isinstance(node, ReducerState):
+            sums = {
+                key: x
+                for key, x in node.accumulated.items()
+                if not is_rows(x) and jnp.issubdtype(x.dtype, jnp.inexact)
+            }
+            inside = jax.tree.leaves_with_path(node._replace(accumulated=sums))
+            mergeable |= {jax.tree_util.keystr((*prefix, *path)) for path, _ in inside}
+    for path, entry in manifest["leaves"].items():
+        if entry["per_replica"] and path not in mergeable:
+            raise ValueError(
+                f"state{path} differs between the {manifest['replicas']} replicas that were saved "
+                f"and cannot be merged. Restore onto {manifest['replicas']} replicas; if it is a "
+                f"sparse accumulator, save again at the end of a window."
+            )

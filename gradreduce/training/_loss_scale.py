@@ -1,0 +1,84 @@
+"""Loss scaling, which keeps float16 gradients from vanishing."""
+
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import jax.numpy as jnp
+from jax import Array
+
+from gradreduce._checks import is_finite_number, whole_number
+
+# Its reciprocal is still a normal float32.
+_LARGEST_SCALE = 2.0**126
+
+
+class LossScaleState(NamedTuple):
+    scale: Array
+    clean_steps: Array
+
+
+@dataclass(frozen=True)
+class FixedLossScale:
+    """Multiplies the loss by `scale`, and skips steps whose gradient is not finite."""
+
+    scale: float
+
+    def __post_init__(self) -> None:
+        if not is_finite_number(self.scale) or not 0 < self.scale <= _LARGEST_SCALE:
+            raise ValueError(f"scale must be a positive number, such as 1024; got {self.scale!r}.")
+
+
+@dataclass(frozen=True)
+class DynamicLossScale:
+    """A loss scale that follows the gradients.
+
+    A step that overflows is skipped and divides the scale by `factor`, never below 1. After
+    `window` clean optimizer steps in a row the scale is multiplied by `factor`.
+    """
+
+    initial_scale: float = 2.0**15
+    factor: float = 2.0
+    window: int = 2000
+
+    def __post_init__(self) -> None:
+        whole_number("window", self.window)
+        if not is_finite_number(self.initial_scale) or not (
+            1 <= self.initial_scale <= _LARGEST_SCALE
+        ):
+            raise ValueError(f"initial_scale must be at least 1; got {self.initial_scale!r}.")
+        if not is_finite_number(self.factor) or self.factor <= 1:
+            raise ValueError(f"factor must be a number above 1, such as 2; got {self.factor!r}.")
+
+
+LossScale = FixedLossScale | DynamicLossScale
+
+
+def as_loss_scale(option: Any) -> LossScale | None:
+    if option is None or isinstance(option, LossScale):
+        return option
+    if is_finite_number(option):
+        return FixedLossScale(option)
+    if isinstance(option, str) and option == "dynamic":
+        return DynamicLossScale()
+    raise TypeError(
+        f"loss_scale must be a number, 'dynamic', gr.FixedLossScale(...) or "
+        f"gr.DynamicLossScale(...); got {option!r}."
+    )
+
+
+def first_scale(option: LossScale) -> LossScaleState:
+    scale = option.scale if isinstance(option, FixedLossScale) else option.initial_scale
+    return LossScaleState(jnp.float32(scale), jnp.int32(0))
+
+
+def next_scale(
+    option: LossScale, state: LossScaleState, stepped: Array, skipped: Array
+) -> LossScaleState:
+    """Within an accumulation window, where nothing steps or skips, the scale stays."""
+    if isinstance(option, FixedLossScale):
+        return state
+    clean_steps = jnp.where(skipped, 0, state.clean_steps + stepped)
+    grows = clean_steps >= option.window
+    scale = jnp.where(grows, jnp.minimum(state.scale * option.factor, _LARGEST_SCALE), state.scale)
+    scale = jnp.where(skipped, jnp.maximum(scale / option.factor, 1), scale)
+    return LossScaleState(scale, jnp.where(grows, 0, clean_steps))

@@ -1,0 +1,188 @@
+"""What one replica does in a training step."""
+
+import functools
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+from gradreduce.axis import Axis
+from gradreduce.bprop import mirror
+from gradreduce.bprop._sparse import Rows, sparse_value_and_grad
+from gradreduce.exchange import map_values, widen
+from gradreduce.reducer import DistributedGradReducer
+from gradreduce.reducer._window import share, weighted
+from gradreduce.row_tensor import is_rows
+from gradreduce.training._loss_scale import LossScale, LossScaleState, first_scale, next_scale
+from gradreduce.training._optimizer import REDUCED, OptimizerState, ReducingOptimizer
+from gradreduce.training._partition import Frozen, combine
+from gradreduce.training._rowwise import apply_updates
+
+
+class TrainState(NamedTuple):
+    """Everything that training carries. Each array has a leading replica axis."""
+
+    params: Any
+    frozen: Frozen
+    opt_state: OptimizerState
+    model_state: Any
+    key: Array | None
+    loss_scale: LossScaleState | None
+    step: Array
+
+
+class Metrics(NamedTuple):
+    """What a step reports."""
+
+    loss: Array  # the mean over all replicas, weighted where there is a weight_fn
+    aux: Any  # the loss's auxiliary output, stacked by replica
+    skipped: Array  # whether an overflow made all replicas skip the update
+    loss_scale: Array  # the scale for the next step; 1 without loss scaling
+
+
+@dataclass(frozen=True)
+class ReplicaStep:
+    loss_fn: Callable[..., Any]
+    optimizer: ReducingOptimizer
+    has_aux: bool
+    loss_scale: LossScale | None
+    weight_fn: Callable[[Any], Any] | None
+    rows: Rows | None
+
+    def init(self, start: tuple[Any, Frozen, Any, Any], batch: Any) -> tuple[TrainState, None]:
+        params, frozen, model_state, key = start
+        scale = None if self.loss_scale is None else first_scale(self.loss_scale)
+        grads_like = params
+        if self.rows is not None and batch is not None:
+            grads_like = sparse_value_and_grad(lambda *_: 0.0, self.rows)(params, batch)[1]
+        opt_state = self.optimizer.init(params, grads_like)
+        state = TrainState(params, frozen, opt_state, model_state, key, scale, jnp.int32(0))
+        # A weak type would harden in the first step, and the second would compile again.
+        return jax.tree.map(_strongly_typed, state), None
+
+    def __call__(self, state: TrainState, batch: Any) -> tuple[tuple[TrainState, Any], Metrics]:
+        axis = Axis.bind(self.optimizer.reducer.axis_name)
+        loss_fn = functools.partial(self._loss, state, axis)
+        weight = None if self.weight_fn is None else self.weight_fn(batch)
+        grads, (own_loss, model_state, aux) = self._gradient(loss_fn, state, batch)
+        loss = _average(widen(own_loss), weight, axis)
+
+        def value_fn(params: Any) -> Array:
+            own = loss_fn(mirror(params, axis.names, mean_flag=True), batch)[0]
+            return _mean_loss(own, weight, axis)
+
+        # Line searches and schedules that watch the loss ask for these.
+        extra = {"value": loss, "grad": REDUCED, "value_fn": value_fn}
+        result = self.optimizer.update(grads, state.opt_state, state.params, weight, extra)
+        model_state = _average(model_state, weight, axis)
+        scale, is_usable = state.loss_scale, jnp.array(True)
+        if self.loss_scale is not None and scale is not None:
+            scale = next_scale(self.loss_scale, scale, result.stepped, result.skipped)
+            is_usable = jnp.isfinite(loss) & ~result.skipped
+        if weight is not None:
+            is_usable &= axis.sum(jnp.asarray(weight, jnp.float32)) != 0
+        state = state._replace(
+            params=apply_updates(state.params, result.updates),
+            opt_state=result.state,
+            model_state=jax.tree.map(
+                functools.partial(_newer_if, is_usable), model_state, state.model_state
+            ),
+            loss_scale=scale,
+            step=state.step + 1,
+        )
+        shown_scale = jnp.float32(1) if scale is None else scale.scale
+        return (state, aux), Metrics(loss, None, result.skipped, shown_scale)
+
+    def _gradient(self, loss_fn: Any, state: TrainState, batch: Any) -> tuple[Any, Any]:
+        scale = None if state.loss_scale is None else state.loss_scale.scale
+
+        def objective(params: Any, batch: Any) -> tuple[Array, Any]:
+            outputs = loss_fn(params, batch)
+            return outputs[0] if scale is None else widen(outputs[0]) * scale, outputs
+
+        if self.rows is None:
+            value_and_grad: Any = jax.value_and_grad(objective, has_aux=True)
+        else:
+            value_and_grad = sparse_value_and_grad(objective, self.rows, has_aux=True)
+        (_, outputs), grads = value_and_grad(state.params, batch)
+        if scale is not None:
+            unscaled = functools.partial(map_values, lambda x: widen(x) / scale)
+            grads = jax.tree.map(unscaled, grads, is_leaf=is_rows)
+        return grads, outputs
+
+    def _loss(self, state: TrainState, axis: Axis, params: Any, batch: Any) -> tuple[Any, Any, Any]:
+        """Calls the user's loss, and returns `(loss, model_state, aux)` whatever its form."""
+        keywords = {}
+        if state.key is not None:
+            step_key = jax.random.fold_in(state.key, state.step)
+            keywords["key"] = jax.random.fold_in(step_key, axis.index())
+        parts = ["loss"]
+        if state.model_state is not None:
+            # A copy of the containers, as a loss may update them in place.
+            keywords["model_state"] = jax.tree.map(lambda x: x, state.model_state)
+            parts.append("new_model_state")
+        if self.has_aux:
+            parts.append("aux")
+        result = self.loss_fn(combine(params, state.frozen), batch, **keywords)
+        outputs = dict(zip(parts, _checked_outputs(result, parts), strict=True))
+        model_state = outputs.get("new_model_state")
+        _check_model_state(model_state, state.model_state)
+        return jnp.asarray(outputs["loss"]), model_state, outputs.get("aux")
+
+
+def _checked_outputs(result: Any, parts: list[str]) -> tuple[Any, ...]:
+    outputs = tuple(result) if isinstance(result, tuple | list) else (result,)
+    if len(outputs) != len(parts):
+        raise TypeError(
+            f"The loss returned {len(outputs)} values, but must return ({', '.join(parts)}). "
+            f"Pass has_aux=True for an auxiliary output, and model_state= to init for model state."
+        )
+    if jnp.shape(outputs[0]) != ():
+        raise TypeError(
+            f"The loss must be a scalar, but has shape {jnp.shape(outputs[0])}. Take its mean."
+        )
+    return outputs
+
+
+def _check_model_state(new: Any, old: Any) -> None:
+    def layout(tree: Any) -> Any:
+        return jax.tree.structure(tree), [jnp.shape(x) for x in jax.tree.leaves(tree)]
+
+    if layout(new) != layout(old):
+        raise TypeError(
+            f"The loss must return model state with the structure and shapes it was given, "
+            f"{layout(old)}, but returned {layout(new)}."
+        )
+
+
+def _average(tree: Any, weight: Any, axis: Axis) -> Any:
+    """Floats are averaged by weight, and integers plainly. Keys and flags are replica 0's."""
+    leaves, structure = jax.tree.flatten(jax.tree.map(jnp.asarray, tree))
+
+    def only(kind: Any) -> list[Any]:
+        return [x if jnp.issubdtype(x.dtype, kind) else None for x in leaves]
+
+    reducer = DistributedGradReducer(axis.names)
+    floats, integers = reducer(only(jnp.inexact), weight), reducer(only(jnp.integer))
+    return structure.unflatten(
+        mean if mean is not None else whole if whole is not None else axis.broadcast(x, 0)
+        for x, mean, whole in zip(leaves, floats, integers, strict=True)
+    )
+
+
+def _mean_loss(own: Array, weight: Any, axis: Axis) -> Array:
+    """The mean over replicas, with a gradient that `mirror` can average."""
+    weight = jnp.asarray(1 if weight is None else weight, jnp.float32)
+    return axis.sum(weighted(own, share(weight, axis.sum(weight))))
+
+
+def _newer_if(condition: Array, new: Array, old: Array) -> Array:
+    return jnp.where(condition, new if new.dtype == old.dtype else new.astype(old.dtype), old)
+
+
+def _strongly_typed(x: Any) -> Array:
+    x = jnp.asarray(x)
+    return jnp.asarray(x, x.dtype) if jax.typeof(x).weak_type else x

@@ -1,0 +1,106 @@
+"""Arrays with a leading replica axis: making them, and reading them back."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+from jax.sharding import Mesh, NamedSharding, PartitionSpec, Sharding
+from numpy.typing import NDArray
+
+from gradreduce._paths import shown
+from gradreduce.axis import Tree
+
+
+def replicate(tree: Tree, devices: Sequence[Any] | None = None) -> Tree:
+    """Copies `tree` to each device, along the new leading axis that pmap needs.
+
+    `devices` defaults to all of this process's.
+    """
+    devices = jax.local_devices() if devices is None else list(devices)
+    sharding = along_devices(devices)
+    copies: Tree = jax.tree.map(lambda x: stacked_copies(x, len(devices), sharding), tree)
+    return copies
+
+
+def unreplicate(tree: Tree) -> Tree:
+    """The first replica's part of `tree`, as a copy that donating `tree` leaves intact."""
+
+    def first(path: Any, x: Any) -> Any:
+        if not jnp.shape(x):
+            raise ValueError(f"{shown(path, 'tree')} is a scalar, so it has no replica axis.")
+        if not isinstance(x, Array) or isinstance(x, jax.core.Tracer):
+            return x[0]
+        shard = min(x.addressable_shards, key=lambda shard: shard.index[0].start or 0).data
+        if shard.shape[1:] != x.shape[1:]:
+            return x[0]
+        return from_host(to_host(shard)[0], x.dtype)
+
+    part: Tree = jax.tree.map_with_path(first, tree)
+    return part
+
+
+def along_devices(devices: Sequence[Any], axis_name: Any = "replica") -> NamedSharding:
+    return NamedSharding(Mesh(np.array(devices), (axis_name,)), PartitionSpec(axis_name))
+
+
+def is_key(dtype: Any) -> bool:
+    return bool(jax.dtypes.issubdtype(dtype, jax.dtypes.prng_key))
+
+
+def dtype_of(x: Any) -> Any:
+    return x.dtype if isinstance(x, Array) else jnp.result_type(x)
+
+
+def to_host(x: Any) -> NDArray[Any]:
+    """`x` as NumPy holds it: for random keys, their data."""
+    dtype = dtype_of(x)
+    return np.asarray(jax.random.key_data(x)) if is_key(dtype) else np.asarray(x, dtype)
+
+
+def from_host(data: Any, dtype: Any) -> Array:
+    """Undoes `to_host`. The copy is tied to no device, so any later computation accepts it."""
+    return _typed(jnp.array(data), dtype)
+
+
+def stack_on(
+    sharding: Sharding,
+    count: int,
+    row: Callable[[int], NDArray[Any]],
+    like: NDArray[Any],
+    dtype: Any,
+) -> Array:
+    """An array of `count` rows shaped `like`. Each process is asked only for those it holds."""
+
+    def block(index: Any) -> NDArray[Any]:
+        # np.stack copies, so donating the result cannot reach memory that the caller owns.
+        return np.stack([row(i) for i in range(count)[index[0]]])[(slice(None), *index[1:])]
+
+    return _typed(jax.make_array_from_callback((count, *like.shape), sharding, block), dtype)
+
+
+def stacked_copies(x: Any, count: int, sharding: Sharding) -> Array:
+    if isinstance(x, jax.core.Tracer):
+        return jnp.broadcast_to(x, (count, *x.shape))
+    data = to_host(x)
+    return stack_on(sharding, count, lambda _: data, data, dtype_of(x))
+
+
+def local_rows(x: Any) -> dict[int, NDArray[Any]]:
+    """The rows of `x` that this process holds, by their index in `x`."""
+    if not isinstance(x, Array) or (x.is_fully_addressable and len(x.devices()) == 1):
+        return dict(enumerate(to_host(x)))
+    if x.sharding.shard_shape(x.shape)[1:] != x.shape[1:]:
+        return dict(enumerate(to_host(x)))
+    return {
+        (shard.index[0].start or 0) + offset: row
+        for shard in x.addressable_shards
+        for offset, row in enumerate(to_host(shard.data))
+    }
+
+
+def _typed(data: Array, dtype: Any) -> Array:
+    keys_or_data: Array = jax.random.wrap_key_data(data, dtype=dtype) if is_key(dtype) else data
+    return keys_or_data

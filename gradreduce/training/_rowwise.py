@@ -1,0 +1,98 @@
+"""Optimizers that update only the rows that a sparse gradient touches."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import optax
+from jax import Array, lax
+
+from gradreduce.axis import Tree
+from gradreduce.exchange import map_values
+from gradreduce.row_tensor import in_range, is_rows, with_parts
+
+
+class RowwiseTransformation(optax.GradientTransformationExtraArgs):  # type: ignore[misc]
+    """Marks a transformation that takes RowTensors. Any wrapper around it gets dense arrays."""
+
+
+def rowwise_sgd(learning_rate: optax.ScalarOrSchedule) -> optax.GradientTransformation:
+    """`optax.sgd` without momentum, whose update for a RowTensor gradient is a RowTensor.
+
+    Give it to `TrainStep` or `DistributedOptimizer` as it is: inside `optax.chain` it is right
+    but no longer sparse. In a step of your own, apply its updates with `gr.apply_updates`.
+    """
+    return _with_learning_rate(optax.identity(), learning_rate)
+
+
+def rowwise_adagrad(
+    learning_rate: optax.ScalarOrSchedule,
+    initial_accumulator_value: float = 0.1,
+    eps: float = 1e-7,
+) -> optax.GradientTransformation:
+    """`optax.adagrad`, touching only the rows of a RowTensor gradient. See `rowwise_sgd`."""
+    dense = optax.scale_by_rss(initial_accumulator_value, eps)
+
+    def squares_after(grad: Any, squares: Array) -> Array:
+        added = map_values(lambda x: (x * x.conj()).real, grad)
+        return _add(squares, added)
+
+    def scaled(grad: Any, squares: Array) -> Any:
+        if is_rows(grad):
+            squares = jnp.take(squares, grad.indices, axis=0, mode="clip")
+        factor = jnp.where(squares.real > 0, lax.rsqrt(squares + eps), 0)
+        return map_values(lambda x: x * factor, grad)
+
+    def update(grads: Any, state: Any, params: Any = None) -> tuple[Any, Any]:
+        # The square of a sum is needed, so repeated rows are merged first.
+        grads = jax.tree.map(lambda x: x.coalesce() if is_rows(x) else x, grads, is_leaf=is_rows)
+        squares = jax.tree.map(squares_after, grads, state.sum_of_squares, is_leaf=is_rows)
+        updates = jax.tree.map(scaled, grads, squares, is_leaf=is_rows)
+        return updates, state._replace(sum_of_squares=squares)
+
+    return _with_learning_rate(optax.GradientTransformation(dense.init, update), learning_rate)
+
+
+def apply_updates(params: Tree, updates: Any) -> Tree:
+    """`optax.apply_updates`, for updates that may hold RowTensors."""
+    updated: Tree = jax.tree.map(
+        lambda update, param: param if update is None else _add(jnp.asarray(param), update),
+        updates,
+        params,
+        is_leaf=lambda node: node is None or is_rows(node),
+    )
+    return updated
+
+
+def densify(tree: Any) -> Any:
+    return jax.tree.map(lambda x: x.to_dense() if is_rows(x) else x, tree, is_leaf=is_rows)
+
+
+def _add(table: Array, update: Any) -> Array:
+    if not is_rows(update):
+        return jnp.asarray(table + update, table.dtype)
+    if update.dense_shape != table.shape:
+        raise ValueError(
+            f"A RowTensor for shape {update.dense_shape} cannot update one of {table.shape}."
+        )
+    # In 16 bits, repeated rows would each be rounded away by themselves.
+    rows = update.coalesce() if table.dtype.itemsize < 4 else in_range(update)
+    return table.at[rows.indices].add(rows.values.astype(table.dtype), mode="drop")
+
+
+def _with_learning_rate(inner: Any, learning_rate: Any) -> RowwiseTransformation:
+    scale = optax.scale_by_learning_rate(learning_rate)
+
+    def update(grads: Any, state: Any, params: Any = None, **_: Any) -> tuple[Any, Any]:
+        directions, inner_state = inner.update(grads, state[0])
+        values = jax.tree.map(lambda x: x.values if is_rows(x) else x, directions, is_leaf=is_rows)
+        values, scale_state = scale.update(values, state[1])
+        updates = jax.tree.map(
+            lambda x, new: with_parts(x, values=new) if is_rows(x) else new,
+            directions,
+            values,
+            is_leaf=is_rows,
+        )
+        return updates, (inner_state, scale_state)
+
+    return RowwiseTransformation(lambda params: (inner.init(params), scale.init(params)), update)
