@@ -114,9 +114,7 @@ def _start_jax(
     host: str, port: int, place: _detect.Place, gpus: list[int] | None, timeout: float
 ) -> None:
     backstop = math.ceil(timeout) + 10  # The lifeline acts first.
-    # The roll call reached rank 0 directly, so keep gRPC from trying through `http_proxy`.
-    exempt = os.environ.get("no_grpc_proxy") or os.environ.get("no_proxy")  # noqa: SIM112
-    os.environ["no_grpc_proxy"] = f"{exempt},{host}" if exempt else host  # noqa: SIM112
+    _bypass_proxy(host)
     with _jax_private.uncompressed_store():
         jax.distributed.initialize(
             _network.join_address(host, port),
@@ -129,6 +127,13 @@ def _start_jax(
             shutdown_timeout_seconds=backstop,
             coordinator_bind_address=_network.join_address(_roll_call.listening_host(host), port),
         )
+
+
+def _bypass_proxy(host: str) -> None:
+    """The roll call reached rank 0 directly, so keep gRPC from trying through a proxy."""
+    if any(name in os.environ for name in ("grpc_proxy", "https_proxy", "http_proxy")):
+        exempt = os.environ.get("no_grpc_proxy") or os.environ.get("no_proxy")  # noqa: SIM112
+        os.environ["no_grpc_proxy"] = f"{exempt},{host}" if exempt else host  # noqa: SIM112
 
 
 def _watch(job: Job, lifeline: Lifeline, timeout: float) -> None:

@@ -32,6 +32,7 @@ class Rounds:
         if self._post(directory, value):
             # Whoever has posted to this round has read the one before.
             store.store_delete(f"gradreduce/round/{self._number - 1}")
+            store.store_put(f"{directory}/complete", b"")
         else:
             self._wait(directory, f"call {call}")
         values = store.store_list(f"{directory}/values")
@@ -41,16 +42,15 @@ class Rounds:
 
     def finish(self) -> None:
         """Marks this rank's program as over, and waits until every rank's is."""
-        if not self._post(_FINISH, b""):
+        if self._post(_FINISH, b""):
+            store.store_put(f"{_FINISH}/complete", b"")
+        else:
             self._wait(_FINISH, "finish")
 
     def _post(self, directory: str, value: bytes) -> bool:
-        """Returns whether this rank was the last to post."""
+        """Returns whether this rank was the last to post, and so must release the others."""
         store.store_put(f"{directory}/values/{self._rank}", value)
-        is_last = store.store_increment(f"{directory}/count") == self._size
-        if is_last:
-            store.store_put(f"{directory}/complete", b"")
-        return is_last
+        return store.store_increment(f"{directory}/count") == self._size
 
     def _wait(self, directory: str, action: str) -> None:
         waited = 0.0

@@ -16,7 +16,7 @@ TIMEOUT = 3
 PRELUDE = """
 import os, pathlib, signal, sys, time
 import jax, numpy as np
-import gradreduce.cluster as gr
+import gradreduce as gr
 
 directory = pathlib.Path(__file__).parent
 (directory / f"{os.getpid()}.ready").touch()
@@ -115,7 +115,7 @@ def test_a_status_that_main_returns_ends_the_job(exit_name):
     source = f"""
         import sys, time
         from sys import exit
-        import gradreduce.cluster as gr
+        import gradreduce as gr
         def main():
             gr.init()
             time.sleep(600 * gr.rank())
@@ -165,7 +165,7 @@ def test_a_rank_may_be_later_to_the_first_collective_than_gloo_allows():
 def test_exits_that_are_caught_forked_or_zero_are_no_failures():
     source = """
         import multiprocessing, sys, threading, time
-        import gradreduce.cluster as gr
+        import gradreduce as gr
         gr.init()
         try:
             sys.exit(3)

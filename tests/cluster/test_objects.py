@@ -96,7 +96,7 @@ def test_the_store_keeps_nothing_of_earlier_calls(case):
 def test_an_object_above_2_gib_arrives_whole():
     script = """
         import numpy as np
-        import gradreduce.cluster as gr
+        import gradreduce as gr
         gr.init()
         count = 2**28 + 1001
         got = gr.broadcast_object(np.arange(count) if gr.rank() == 1 else None, root_rank=1)
@@ -114,7 +114,7 @@ def test_an_object_above_2_gib_arrives_whole():
 def test_ten_thousand_calls_leave_no_memory_behind():
     script = """
         import resource
-        import gradreduce.cluster as gr
+        import gradreduce as gr
         gr.init()
 
         def peak_kib_after(calls):
