@@ -10,12 +10,13 @@ import jax.numpy as jnp
 from jax import lax
 
 from gradreduce.image_losses._fences import Fence
+from gradreduce.image_losses._jit import jit
 
 _ROWS, _COLUMNS = -2, -1
 
 
 def local_moments(
-    images: Sequence[jax.Array], taps: Sequence[float], fence: Fence
+    images: Sequence[jax.Array], taps: tuple[float, ...], fence: Fence
 ) -> list[tuple[jax.Array, jax.Array]]:
     """Each image's mean and variance at every position where the window fits."""
 
@@ -28,7 +29,7 @@ def local_moments(
     return fence(lambda: [across(*column) for column in columns])
 
 
-def spread(maps: Sequence[jax.Array], taps: Sequence[float], fence: Fence) -> list[jax.Array]:
+def spread(maps: Sequence[jax.Array], taps: tuple[float, ...], fence: Fence) -> list[jax.Array]:
     """The adjoint of a local mean: shares each position's value out among its pixels."""
     margin = len(taps) - 1
     wide = [_pad(values, margin, _COLUMNS) for values in maps]
@@ -36,7 +37,8 @@ def spread(maps: Sequence[jax.Array], taps: Sequence[float], fence: Fence) -> li
     return [_blur(values, taps, _ROWS) for values in tall]
 
 
-def _moments(values: jax.Array, taps: Sequence[float], axis: int) -> tuple[jax.Array, jax.Array]:
+@jit("taps", "axis")
+def _moments(values: jax.Array, taps: tuple[float, ...], axis: int) -> tuple[jax.Array, jax.Array]:
     # Deviations are squared about each run's own mean. The usual E[x^2] - E[x]^2 loses every
     # digit where an image is bright and flat.
     shifts = _shifts(values, len(taps), axis)
@@ -44,7 +46,8 @@ def _moments(values: jax.Array, taps: Sequence[float], axis: int) -> tuple[jax.A
     return mean, _weighted_sum([lax.square(lax.sub(shift, mean)) for shift in shifts], taps)
 
 
-def _blur(values: jax.Array, taps: Sequence[float], axis: int) -> jax.Array:
+@jit("taps", "axis")
+def _blur(values: jax.Array, taps: tuple[float, ...], axis: int) -> jax.Array:
     return _weighted_sum(_shifts(values, len(taps), axis), taps)
 
 
@@ -61,7 +64,7 @@ def _shifts(values: jax.Array, count: int, axis: int) -> list[jax.Array]:
     return [lax.slice_in_dim(values, start, start + length, axis=axis) for start in range(count)]
 
 
-def _weighted_sum(terms: list[jax.Array], taps: Sequence[float]) -> jax.Array:
+def _weighted_sum(terms: list[jax.Array], taps: tuple[float, ...]) -> jax.Array:
     # The taps are symmetric, so mirrored terms share a multiplication.
     half, has_middle = divmod(len(taps), 2)
     products = [taps[k] * lax.add(terms[k], terms[-1 - k]) for k in range(half)]

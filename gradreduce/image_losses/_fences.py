@@ -6,13 +6,14 @@ which is over ten times slower.
 
 import dataclasses
 from collections.abc import Callable
-from typing import Protocol, TypeVar
+from typing import Any, Protocol, TypeVar
 
 import jax
 import jax.numpy as jnp
 from jax import lax
 
 T = TypeVar("T")
+_barrier: Callable[[Any], Any] = lax.optimization_barrier
 
 
 class Fence(Protocol):
@@ -23,7 +24,7 @@ class Fence(Protocol):
 
 def barrier_fence(step: Callable[[], T]) -> T:
     """The fence for accelerators, where a branch would wait for the host."""
-    result: T = lax.optimization_barrier(step())
+    result: T = _barrier(step())
     return result
 
 
@@ -34,9 +35,7 @@ class BranchFence:
     `always` is true, in a way that the compiler cannot see.
     """
 
-    always: jax.Array = dataclasses.field(
-        default_factory=lambda: lax.optimization_barrier(jnp.array(True))
-    )
+    always: jax.Array = dataclasses.field(default_factory=lambda: _barrier(jnp.array(True)))
 
     def __call__(self, step: Callable[[], T]) -> T:
         traced_once = jax.jit(step)

@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import lax
 
 from gradreduce.image_losses._window import Window
@@ -36,7 +37,7 @@ def choose_frame(x: jax.Array, y: jax.Array, max_val: float | jax.Array, window:
     max_val = jnp.asarray(max_val, x.dtype)
     unit = jnp.maximum(max_val, jnp.maximum(x_peak, y_peak) / _LARGEST_SAMPLE)
     # A power of two scales without rounding, so equal pixels stay equal in fused arithmetic.
-    scale = lax.reduce_precision(1 / unit, int(jnp.finfo(x.dtype).nexp), mantissa_bits=0)
+    scale = lax.reduce_precision(1 / unit, int(np.finfo(x.dtype).nexp), mantissa_bits=0)
     c1, c2 = (
         jnp.maximum(jnp.square(k * (max_val * scale)), _SMALLEST_CONSTANT)
         for k in (window.k1, window.k2)

@@ -12,6 +12,7 @@ from jax.custom_derivatives import SymbolicZero
 from gradreduce.image_losses import _kernel
 from gradreduce.image_losses._fences import BranchFence, Fence, barrier_fence
 from gradreduce.image_losses._frame import Frame
+from gradreduce.image_losses._jit import jit
 from gradreduce.image_losses._tiles import Tiling
 from gradreduce.image_losses._window import Window
 
@@ -58,7 +59,7 @@ class _Job:
     signs: tuple[int, ...]
 
 
-@functools.partial(jax.jit, static_argnames="job")
+@jit("job")
 def _run(job: _Job, x: jax.Array, y: jax.Array, frame: Frame) -> list[jax.Array]:
     """Each plane's mean, then its gradient for each of the job's signs."""
     rows, columns = (side - job.window.size + 1 for side in x.shape[-2:])
@@ -102,7 +103,7 @@ def _on_cpu(
         return [tiling.add(w, part, start) for w, part in zip(wholes, parts, strict=True)], None
 
     empty = [zeros[..., 0, 0], *[zeros] * len(job.signs)]
-    return lax.scan(add_tile, empty, (tiling.starts, tiling.repeats))[0]
+    return lax.scan(add_tile, empty, (jnp.asarray(tiling.starts), jnp.asarray(tiling.repeats)))[0]
 
 
 def _may_be_sharded(values: jax.Array) -> bool:

@@ -7,13 +7,14 @@ import jax.numpy as jnp
 from jax import lax
 
 from gradreduce.image_losses._images import ImagePair
+from gradreduce.image_losses._jit import jit
 
 _IMAGE_AXES = (-3, -2, -1)
 _DECIBELS_PER_LOG = 10 / math.log(10)
 _LOSS_CEILING_DB = 120
 
 
-@jax.jit
+@jit()
 def scores(pair: ImagePair) -> jax.Array:
     """Decibels for each image; inf, with a zero gradient, where the images are equal."""
     x, y = pair.planes()
@@ -28,7 +29,7 @@ def scores(pair: ImagePair) -> jax.Array:
     return jnp.where(equal, jnp.inf, decibels)
 
 
-@jax.jit
+@jit()
 def loss(pair: ImagePair) -> jax.Array:
     """Minus the mean PSNR, with 1e-12 of `max_val ** 2` added to each mean squared error."""
     log_error = -scores(pair) / _DECIBELS_PER_LOG

@@ -4,13 +4,12 @@ Everything is averaged as 1 - SSIM, so equal images score exactly 1 and small lo
 their precision.
 """
 
-import functools
-
 import jax
 import jax.numpy as jnp
 
 from gradreduce.image_losses._frame import choose_frame
 from gradreduce.image_losses._images import ImagePair
+from gradreduce.image_losses._jit import jit
 from gradreduce.image_losses._planes import dissimilarity_map, mean_dissimilarity
 from gradreduce.image_losses._window import Window
 
@@ -18,7 +17,7 @@ from gradreduce.image_losses._window import Window
 _LOSS_FLOOR = 0.01
 
 
-@functools.partial(jax.jit, static_argnames="window")
+@jit("window")
 def local_scores(pair: ImagePair, window: Window) -> jax.Array:
     """SSIM at each position of the window, in the images' layout."""
     window.check_fits(*pair.size)
@@ -27,19 +26,19 @@ def local_scores(pair: ImagePair, window: Window) -> jax.Array:
     return pair.in_own_layout(1 - dissimilarity_map(x, y, frame, window))
 
 
-@functools.partial(jax.jit, static_argnames="window")
+@jit("window")
 def scores(pair: ImagePair, window: Window) -> jax.Array:
     """SSIM for each image."""
     return 1 - _levels(pair, window, 1)[0].mean(-1)
 
 
-@functools.partial(jax.jit, static_argnames="window")
+@jit("window")
 def loss(pair: ImagePair, window: Window) -> jax.Array:
     """One minus the mean SSIM."""
     return _levels(pair, window, 1)[0].mean()
 
 
-@functools.partial(jax.jit, static_argnames=("window", "powers"))
+@jit("window", "powers")
 def multiscale_scores(pair: ImagePair, window: Window, powers: tuple[float, ...]) -> jax.Array:
     """MS-SSIM for each image."""
     log_product: jax.Array | float = 0.0
@@ -51,7 +50,7 @@ def multiscale_scores(pair: ImagePair, window: Window, powers: tuple[float, ...]
     return jnp.maximum(1 + jnp.expm1(log_product).mean(-1), 0)
 
 
-@functools.partial(jax.jit, static_argnames=("window", "powers"))
+@jit("window", "powers")
 def multiscale_loss(pair: ImagePair, window: Window, powers: tuple[float, ...]) -> jax.Array:
     """One minus the mean MS-SSIM, continued linearly in each level that is below the floor."""
     levels = jnp.stack(_levels(pair, window, len(powers)), axis=-1)
@@ -86,8 +85,9 @@ def _halve(planes: jax.Array) -> jax.Array:
 def _halve_jvp(
     primals: tuple[jax.Array], tangents: tuple[jax.Array]
 ) -> tuple[jax.Array, jax.Array]:
-    # Strided slices are the fast way forward, but this form transposes to a single broadcast.
+    # Strided slices are the fast way forward, but this form transposes to broadcasts.
     *batch, height, width = tangents[0].shape
     even = tangents[0][..., : height // 2 * 2, : width // 2 * 2]
-    blocks = even.reshape(*batch, height // 2, 2, width // 2, 2)
-    return _halve(*primals), blocks.sum((-3, -1)) / 4
+    # One axis at a time, because explicit sharding follows no other reshape.
+    narrow = even.reshape(*batch, height // 2 * 2, width // 2, 2).sum(-1)
+    return _halve(*primals), narrow.reshape(*batch, height // 2, 2, width // 2).sum(-2) / 4

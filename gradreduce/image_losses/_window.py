@@ -15,11 +15,11 @@ class Window:
     k2: float
 
     @property
-    def taps(self) -> list[float]:
+    def taps(self) -> tuple[float, ...]:
         """The weights along one axis. An even window is centred between two pixels."""
         squares = (np.arange(self.size) - (self.size - 1) / 2) ** 2
         weights = np.exp((squares.min() - squares) / self.sigma / self.sigma / 2)
-        return [float(weight) for weight in weights / weights.sum()]
+        return tuple(float(weight) for weight in weights / weights.sum())
 
     def check_fits(self, height: int, width: int, levels: int = 1) -> None:
         """Refuses an image that is smaller than the window at the coarsest level."""

@@ -37,9 +37,9 @@ def scores_and_gradients(metric, **options):
     return jax.jit(jax.grad(total, (0, 1), has_aux=True))
 
 
-def check(metric, reference, x, y, tolerance, **options):
+def check(metric, reference, x, y, tolerance, score_error=3e-6, **options):
     gradients, scores = scores_and_gradients(metric, **options)(x, y)
-    np.testing.assert_allclose(scores, reference(x, y, **options), rtol=1e-6, atol=3e-6)
+    np.testing.assert_allclose(scores, reference(x, y, **options), rtol=1e-6, atol=score_error)
     for got, want in zip(gradients, oracle.gradients(reference, x, y, **options), strict=True):
         assert_close_to_peak(got, want, tolerance)
 
@@ -52,7 +52,9 @@ def test_ssim_on_hard_images(name):
 @pytest.mark.slow
 @pytest.mark.parametrize("name", [name for name in HARD_PAIRS if name != "opposite halves"])
 def test_ms_ssim_on_hard_images(name):
-    check(ms_ssim, oracle.ms_ssim, *HARD_PAIRS[name], 1e-3, **PYRAMID)
+    # Pooled pixels are rounded to float32, whose steps near 1000 are 6e-5.
+    score_error = 2e-5 if name == "large offset" else 3e-6
+    check(ms_ssim, oracle.ms_ssim, *HARD_PAIRS[name], 1e-3, score_error, **PYRAMID)
 
 
 def test_psnr_and_its_gradients():

@@ -54,6 +54,7 @@ def test_floats_are_scored_in_float32(dtype):
     np.testing.assert_allclose(scores, oracle.psnr(x, y), rtol=1e-6)
 
 
+@pytest.mark.slow
 def test_bfloat16_against_float32_gets_a_bfloat16_gradient():
     x = jnp.asarray(X, jnp.bfloat16)
     gradient = jax.jit(jax.grad(lambda x: ssim(x, Y, filter_size=3).sum()))(x)

@@ -7,7 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 import pytest
-from hypothesis import given, settings
+from hypothesis import given
 from hypothesis import strategies as st
 from image_losses import oracle
 
@@ -62,8 +62,7 @@ def test_equal_images_score_exactly_one(pair, max_val):
     assert PSNR(max_val)(x, x) == np.inf
 
 
-@pytest.mark.parametrize("name", CELLS)
-@settings(max_examples=20)
+@pytest.mark.parametrize("name", ["psnr", "ssim", pytest.param("ms_ssim", marks=pytest.mark.slow)])
 @given(pair=pairs())
 def test_unchanged_by_layout(name, pair):
     last = [np.moveaxis(image, 1, -1) for image in pair]

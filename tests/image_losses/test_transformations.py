@@ -53,7 +53,9 @@ def expected(name):
     "transform",
     [
         pytest.param(lambda f: jax.jit(jax.vmap(f)), id="vmap"),
-        pytest.param(lambda f: jax.pmap(f, devices=list(mesh().devices)), id="pmap"),
+        pytest.param(
+            lambda f: jax.pmap(f, devices=list(mesh().devices)), id="pmap", marks=pytest.mark.slow
+        ),
         pytest.param(
             lambda f: jax.jit(
                 jax.shard_map(f, mesh=mesh(), in_specs=SPLIT, out_specs=SPLIT, check_vma=False)
@@ -90,11 +92,12 @@ def test_checked_shard_map_with_one_replicated_image(name, shared):
 @every_metric
 @pytest.mark.parametrize("axis_type", [AxisType.Auto, AxisType.Explicit])
 def test_a_sharded_batch_is_scored_where_it_lies(name, axis_type):
-    x = jax.device_put(X, NamedSharding(mesh(axis_type), SPLIT))
+    x, y = jax.device_put((X, Y), NamedSharding(mesh(axis_type), SPLIT))
     with jax.set_mesh(mesh(axis_type)):
-        compiled = jax.jit(gradients(name, 0)).lower(x, Y).compile()
-        got = compiled(x, Y)
-    assert_close_to_peak(got, expected(name)[0])
+        compiled = jax.jit(gradients(name, 0)).lower(x, y).compile()
+        both_sharded, one_sharded = compiled(x, y), jax.jit(gradients(name, 0))(x, Y)
+    assert_close_to_peak(both_sharded, expected(name)[0])
+    assert_close_to_peak(one_sharded, expected(name)[0])
     assert "all-gather" not in compiled.as_text()
 
 
@@ -138,7 +141,7 @@ def test_strict_promotion_rules(name):
     assert_close_to_peak(got, expected(name))
 
 
-@pytest.mark.parametrize("platform", ["cuda", "tpu"])
+@pytest.mark.parametrize("platform", ["cuda", pytest.param("tpu", marks=pytest.mark.slow)])
 def test_accelerators_get_no_loop_and_no_operation_of_reduced_precision(platform):
     program = jax.jit(gradients("ssim")).trace(X, Y).lower(lowering_platforms=(platform,)).as_text()
     assert "optimization_barrier" in program
