@@ -1,0 +1,72 @@
+"""2-bit kernels in Pallas, with the layout and the results of `two_bit_xla`.
+
+The platform that a program is lowered for picks the kernel: Mosaic for TPU, Mosaic GPU for CUDA,
+and the TPU kernel in the interpreter for anything else.
+"""
+
+from functools import partial
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+
+from gradreduce.compression._patterns import ceil_div, padded_rows, unpadded
+from gradreduce.compression.kernels import _gpu, _tpu, two_bit_xla
+from gradreduce.compression.kernels._dispatch import by_platform
+from gradreduce.compression.kernels._tiles import LANES
+from gradreduce.compression.kernels.two_bit_xla import CODES_PER_WORD, Level, word_count
+
+_quantize = by_platform(
+    "two_bit_quantize",
+    lambda levels, grad, residual: [(grad[1:], jnp.int32), (residual, jnp.float32)],
+    tpu=_tpu.quantize,
+    cuda=_gpu.quantize,
+    default=partial(_tpu.quantize, interpret=True),
+)
+_dequantize_sum = by_platform(
+    "two_bit_dequantize_sum",
+    lambda levels, packed: [((CODES_PER_WORD, *packed[1:]), jnp.float32)],
+    tpu=_tpu.dequantize_sum,
+    cuda=_gpu.dequantize_sum,
+    default=partial(_tpu.dequantize_sum, interpret=True),
+)
+
+
+@jax.jit
+def quantize(grad: Array, residual: Array, neg: Level, pos: Level) -> tuple[Array, Array]:
+    """The packed codes and the next residual. Where the sum is not finite the residual stays."""
+    words = word_count(grad.size)
+    if not words:
+        return two_bit_xla.quantize(grad, residual, neg, pos)
+    slabs = (_tiled(padded_rows(x, CODES_PER_WORD, words)) for x in (grad, residual))
+    packed, residuals = _quantize(_levels(neg, pos), *slabs)
+    packed = lax.bitcast_convert_type(_untiled(packed, words), jnp.uint32)
+    return packed, unpadded(_untiled(residuals, words), residual)
+
+
+@partial(jax.jit, static_argnames="size")
+def dequantize_sum(packed: Array, size: int, neg: Level, pos: Level) -> Array:
+    """The flat sum of what the rows of `packed` stand for, NaN where a code says so."""
+    senders, words = packed.shape
+    if not words or senders > _tpu.MOST_SENDERS:
+        return two_bit_xla.dequantize_sum(packed, size, neg, pos)
+    tiles = _tiled(lax.bitcast_convert_type(packed, jnp.int32))
+    [total] = _dequantize_sum(_levels(neg, pos), tiles)
+    return _untiled(total, words).ravel()[:size]
+
+
+def _levels(neg: Level, pos: Level) -> Array:
+    return jnp.array([neg, pos], jnp.float32)
+
+
+def _tiled(matrix: Array) -> Array:
+    """Folds each row, padded with zeros, into whole rows of lanes."""
+    count, words = matrix.shape
+    rows = ceil_div(words, LANES)
+    if missing := rows * LANES - words:
+        matrix = jnp.pad(matrix, ((0, 0), (0, missing)))
+    return matrix.reshape(count, rows, LANES)
+
+
+def _untiled(tiles: Array, words: int) -> Array:
+    return lax.collapse(tiles, tiles.ndim - 2)[..., :words]
