@@ -81,13 +81,11 @@ def torch_peer(python: str, images: Images) -> Iterator[Callable[..., float]]:
             yield ask
 
 
-def compare(
-    metric: str, shape: tuple[int, ...], torch_python: str, rounds: int, memory: bool
-) -> None:
+def compare(metric: str, shape: tuple[int, ...], rounds: int, args: argparse.Namespace) -> None:
     images = make_images(shape)
     channels_last = np.moveaxis(images, 2, -1)
     ours = getattr(image_losses, metric)
-    with torch_peer(torch_python, images) as ask:
+    with torch_peer(args.torch_python, images) as ask:
         for gradient in (False, True):
             contenders = {
                 "gradreduce": in_jax(ours, images, gradient),
@@ -103,8 +101,13 @@ def compare(
                 contenders["dm_pix"] = in_jax(dm_pix.ssim, channels_last, gradient)
                 if not gradient:
                     contenders["scikit-image"] = in_scikit_image(images)
+            if args.best_peer:
+                for name in ("pytorch-msssim, contiguous", "dm_pix", "scikit-image"):
+                    contenders.pop(name, None)
             work = "value and gradient" if gradient else "forward"
-            report(f"{metric}, {'x'.join(map(str, shape))}, {work}", contenders, rounds, memory)
+            report(
+                f"{metric}, {'x'.join(map(str, shape))}, {work}", contenders, rounds, args.memory
+            )
 
 
 def measure(contenders: dict[str, Contender], rounds: int, memory: bool) -> dict[str, float]:
@@ -140,6 +143,7 @@ def main() -> None:
     parser.add_argument("--torch-python", default=sys.executable, help="has pytorch-msssim")
     parser.add_argument("--rounds", type=int, help="default: 15, or 3 for the large images")
     parser.add_argument("--memory", action="store_true", help="measure peak memory, not time")
+    parser.add_argument("--best-peer", action="store_true", help="leave out the slower peers")
     args = parser.parse_args()
     if unknown := set(args.sections) - set(SECTIONS):
         parser.error(f"unknown sections {sorted(unknown)}; choose from {', '.join(SECTIONS)}")
@@ -148,11 +152,11 @@ def main() -> None:
         return_freed_memory()
     print(describe_setup())
     if "batch" in sections:
-        compare("ssim", BATCH, args.torch_python, args.rounds or 15, args.memory)
+        compare("ssim", BATCH, args.rounds or 15, args)
     if "multiscale" in sections:
-        compare("ms_ssim", BATCH, args.torch_python, args.rounds or 15, args.memory)
+        compare("ms_ssim", BATCH, args.rounds or 15, args)
     if "4k" in sections:
-        compare("ssim", ULTRA_HD, args.torch_python, args.rounds or 3, args.memory)
+        compare("ssim", ULTRA_HD, args.rounds or 3, args)
     if "scaling" in sections:
         scaling(args.rounds or 3, args.memory)
 

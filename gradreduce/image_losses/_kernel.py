@@ -47,6 +47,16 @@ def dissimilarity(stats: Statistics, luminance: bool) -> jax.Array:
     return light + structure - light * structure
 
 
+def _similarity(stats: Statistics, luminance: bool) -> jax.Array:
+    """1 - `dissimilarity`, computed so that it keeps its digits near 0."""
+    of_s, of_d = stats.variances
+    value = (of_s - of_d + 2 * stats.frame.c2) * _structure(stats)[1]
+    if not luminance:
+        return value
+    mean_s, mean_d = _uncentred_means(stats)
+    return value * (((mean_s - mean_d) * (mean_s + mean_d) + 2 * stats.frame.c1) * _light(stats)[1])
+
+
 def sums_and_gradients(
     stats: Statistics,
     weights: jax.Array,
@@ -55,26 +65,27 @@ def sums_and_gradients(
     signs: tuple[int, ...],
     fence: Fence,
 ) -> list[jax.Array]:
-    """Each plane's weighted sum of `dissimilarity`, then its gradient for each of `signs`.
+    """Each plane's weighted sums of dissimilarity and similarity, then gradients of the first.
 
-    The sign 1 asks for the gradient with respect to x, and -1 with respect to y.
+    There is one for each of `signs`: 1 asks for the gradient with respect to x, and -1 to y.
     """
 
     def per_position() -> list[jax.Array]:
         slopes = _slopes(stats, luminance, signs) if signs else []
-        return [weights * values for values in (dissimilarity(stats, luminance), *slopes)]
+        maps = [dissimilarity(stats, luminance), _similarity(stats, luminance), *slopes]
+        return [weights * values for values in maps]
 
-    values, *slopes = fence(per_position)
-    sums = values.sum((-2, -1))
+    unlike, alike, *slopes = fence(per_position)
+    sums = [unlike.sum((-2, -1)), alike.sum((-2, -1))]
     if not signs:
-        return [sums]
+        return sums
     by_s, by_d, *offsets = spread(slopes, window.taps, fence)
     s, d = stats.pixels
     gradients = [
         2 * stats.frame.scale * (s * by_s + sign * d * by_d + offset)
         for sign, offset in zip(signs, offsets, strict=True)
     ]
-    return [sums, *gradients]
+    return sums + gradients
 
 
 def _slopes(stats: Statistics, luminance: bool, signs: tuple[int, ...]) -> list[jax.Array]:

@@ -2,7 +2,7 @@
 
 import dataclasses
 import functools
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -15,6 +15,13 @@ from gradreduce.image_losses._frame import Frame
 from gradreduce.image_losses._jit import jit
 from gradreduce.image_losses._tiles import Tiling
 from gradreduce.image_losses._window import Window
+
+
+class Means(NamedTuple):
+    """Two means for each plane that add up to 1. Float32 holds the smaller one more precisely."""
+
+    dissimilarity: jax.Array
+    similarity: jax.Array
 
 
 def dissimilarity_map(x: jax.Array, y: jax.Array, frame: Frame, window: Window) -> jax.Array:
@@ -30,26 +37,25 @@ def dissimilarity_map(x: jax.Array, y: jax.Array, frame: Frame, window: Window) 
 
 
 @functools.partial(jax.custom_jvp, nondiff_argnums=(3, 4))
-def mean_dissimilarity(
-    x: jax.Array, y: jax.Array, frame: Frame, window: Window, luminance: bool
-) -> jax.Array:
-    """Each plane's mean of 1 - SSIM; without `luminance`, of 1 - its other factor."""
+def plane_means(x: jax.Array, y: jax.Array, frame: Frame, window: Window, luminance: bool) -> Means:
+    """Each plane's mean SSIM; without `luminance`, its mean contrast and structure term."""
     return _run(_Job(window, luminance, signs=()), x, y, frame)[0]
 
 
-def _mean_dissimilarity_jvp(
+def _plane_means_jvp(
     window: Window, luminance: bool, primals: tuple[Any, ...], tangents: tuple[Any, ...]
-) -> tuple[jax.Array, jax.Array]:
+) -> tuple[Means, Means]:
     # A plane has one score, so its whole gradient can be taken while its statistics are in cache.
     # That gradient is all that reverse mode stores, and it serves forward mode too.
     by_sign = {1: tangents[0], -1: tangents[1]}
     signs = tuple(sign for sign in by_sign if not isinstance(by_sign[sign], SymbolicZero))
-    means, *gradients = _run(_Job(window, luminance, signs), *primals)
+    means, gradients = _run(_Job(window, luminance, signs), *primals)
     changes = [(g * by_sign[sign]).sum((-2, -1)) for sign, g in zip(signs, gradients, strict=True)]
-    return means, sum(changes, jnp.zeros_like(means))
+    change = sum(changes, jnp.zeros_like(means.dissimilarity))
+    return means, Means(change, -change)
 
 
-mean_dissimilarity.defjvp(_mean_dissimilarity_jvp, symbolic_zeros=True)
+plane_means.defjvp(_plane_means_jvp, symbolic_zeros=True)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -60,15 +66,15 @@ class _Job:
 
 
 @jit("job")
-def _run(job: _Job, x: jax.Array, y: jax.Array, frame: Frame) -> list[jax.Array]:
-    """Each plane's mean, then its gradient for each of the job's signs."""
+def _run(job: _Job, x: jax.Array, y: jax.Array, frame: Frame) -> tuple[Means, list[jax.Array]]:
+    """The means, and the gradient of the dissimilarity for each of the job's signs."""
     rows, columns = (side - job.window.size + 1 for side in x.shape[-2:])
     weight = jnp.asarray(1 / (rows * columns), x.dtype)
-    means, *gradients = lax.platform_dependent(
+    dissimilarity, similarity, *gradients = lax.platform_dependent(
         cpu=lambda: _on_cpu(job, x, y, frame, weight),
         default=lambda: _at_once(job, x, y, frame, weight, barrier_fence),
     )
-    return [_not_negative(means), *gradients]
+    return Means(_not_negative(dissimilarity), similarity), gradients
 
 
 def _at_once(
@@ -102,7 +108,7 @@ def _on_cpu(
         )
         return [tiling.add(w, part, start) for w, part in zip(wholes, parts, strict=True)], None
 
-    empty = [zeros[..., 0, 0], *[zeros] * len(job.signs)]
+    empty = [zeros[..., 0, 0]] * 2 + [zeros] * len(job.signs)
     return lax.scan(add_tile, empty, (jnp.asarray(tiling.starts), jnp.asarray(tiling.repeats)))[0]
 
 

@@ -10,7 +10,7 @@ import jax.numpy as jnp
 from gradreduce.image_losses._frame import choose_frame
 from gradreduce.image_losses._images import ImagePair
 from gradreduce.image_losses._jit import jit
-from gradreduce.image_losses._planes import dissimilarity_map, mean_dissimilarity
+from gradreduce.image_losses._planes import Means, dissimilarity_map, plane_means
 from gradreduce.image_losses._window import Window
 
 # Below this, a level's power is too steep to train on, and at 0 it silences every other level.
@@ -29,13 +29,13 @@ def local_scores(pair: ImagePair, window: Window) -> jax.Array:
 @jit("window")
 def scores(pair: ImagePair, window: Window) -> jax.Array:
     """SSIM for each image."""
-    return 1 - _levels(pair, window, 1)[0].mean(-1)
+    return 1 - _levels(pair, window, 1)[0].dissimilarity.mean(-1)
 
 
 @jit("window")
 def loss(pair: ImagePair, window: Window) -> jax.Array:
     """One minus the mean SSIM."""
-    return _levels(pair, window, 1)[0].mean()
+    return _levels(pair, window, 1)[0].dissimilarity.mean()
 
 
 @jit("window", "powers")
@@ -44,16 +44,14 @@ def multiscale_scores(pair: ImagePair, window: Window, powers: tuple[float, ...]
     log_product: jax.Array | float = 0.0
     for power, level in zip(powers, _levels(pair, window, len(powers)), strict=True):
         if power:
-            clipped = level >= 1
-            log_level = jnp.log1p(-jnp.where(clipped, 0, level))
-            log_product = jnp.where(clipped, -jnp.inf, power * log_level) + log_product
+            log_product += power * _log_score(level)
     return jnp.maximum(1 + jnp.expm1(log_product).mean(-1), 0)
 
 
 @jit("window", "powers")
 def multiscale_loss(pair: ImagePair, window: Window, powers: tuple[float, ...]) -> jax.Array:
     """One minus the mean MS-SSIM, continued linearly in each level that is below the floor."""
-    levels = jnp.stack(_levels(pair, window, len(powers)), axis=-1)
+    levels = jnp.stack([level.dissimilarity for level in _levels(pair, window, len(powers))], -1)
     weights = jnp.asarray(powers, levels.dtype).reshape((1,) * (levels.ndim - 1) + (-1,))
     floored = jnp.minimum(levels, 1 - _LOSS_FLOOR)
     log_product = (weights * jnp.log1p(-floored)).sum(-1)
@@ -61,16 +59,26 @@ def multiscale_loss(pair: ImagePair, window: Window, powers: tuple[float, ...]) 
     return (shortfall - jnp.expm1(log_product)).mean()
 
 
-def _levels(pair: ImagePair, window: Window, count: int) -> list[jax.Array]:
-    """Each channel's dissimilarity, finest level first. Only the last level sees luminance."""
+def _log_score(level: Means) -> jax.Array:
+    """The log of max(similarity, 0). A small power magnifies any error in a score near 0."""
+    near_one, clipped = level.dissimilarity < 0.5, level.similarity <= 0
+    from_above = jnp.log1p(-jnp.where(near_one, level.dissimilarity, 0))
+    from_below = jnp.log(jnp.where(clipped, 1, level.similarity))
+    return jnp.where(clipped, -jnp.inf, jnp.where(near_one, from_above, from_below))
+
+
+def _levels(pair: ImagePair, window: Window, count: int) -> list[Means]:
+    """Each channel's means, finest level first. Only the last level sees luminance."""
     window.check_fits(*pair.size, levels=count)
     x, y = pair.planes()
     frame = choose_frame(x, y, pair.max_val, window)
     levels = []
-    for _ in range(count - 1):
-        levels.append(mean_dissimilarity(x, y, frame, window, False))
+    for level in range(count - 1):
+        levels.append(plane_means(x, y, frame, window, False))
+        if level == 0:
+            x, y, frame = frame.take_offsets(x, y)
         x, y = _halve(x), _halve(y)
-    return [*levels, mean_dissimilarity(x, y, frame, window, True)]
+    return [*levels, plane_means(x, y, frame, window, True)]
 
 
 @jax.custom_jvp

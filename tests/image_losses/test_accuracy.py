@@ -37,9 +37,9 @@ def scores_and_gradients(metric, **options):
     return jax.jit(jax.grad(total, (0, 1), has_aux=True))
 
 
-def check(metric, reference, x, y, tolerance, score_error=3e-6, **options):
+def check(metric, reference, x, y, tolerance, **options):
     gradients, scores = scores_and_gradients(metric, **options)(x, y)
-    np.testing.assert_allclose(scores, reference(x, y, **options), rtol=1e-6, atol=score_error)
+    np.testing.assert_allclose(scores, reference(x, y, **options), rtol=1e-6, atol=3e-6)
     for got, want in zip(gradients, oracle.gradients(reference, x, y, **options), strict=True):
         assert_close_to_peak(got, want, tolerance)
 
@@ -52,9 +52,15 @@ def test_ssim_on_hard_images(name):
 @pytest.mark.slow
 @pytest.mark.parametrize("name", [name for name in HARD_PAIRS if name != "opposite halves"])
 def test_ms_ssim_on_hard_images(name):
-    # Pooled pixels are rounded to float32, whose steps near 1000 are 6e-5.
-    score_error = 2e-5 if name == "large offset" else 3e-6
-    check(ms_ssim, oracle.ms_ssim, *HARD_PAIRS[name], 1e-3, score_error, **PYRAMID)
+    check(ms_ssim, oracle.ms_ssim, *HARD_PAIRS[name], 1e-3, **PYRAMID)
+
+
+def test_ms_ssim_where_a_level_is_barely_above_zero():
+    black, bright = np.zeros(SHAPE, np.float32), 0.5 + X / 2
+    options = {"filter_size": 3, "power_factors": (0.05, 0.1), "k1": 1e-4, "k2": 1e-3}
+    want = oracle.ms_ssim(black, bright, **options)
+    assert (want > 0.01).all()
+    np.testing.assert_allclose(ms_ssim(black, bright, **options), want, rtol=0, atol=1e-6)
 
 
 def test_psnr_and_its_gradients():

@@ -66,8 +66,9 @@ def test_equal_images_score_exactly_one(pair, max_val):
 @given(pair=pairs())
 def test_unchanged_by_layout(name, pair):
     last = [np.moveaxis(image, 1, -1) for image in pair]
+    tolerance = 1e-4 if name == "psnr" else 1e-6  # Sums run in another order.
     np.testing.assert_allclose(
-        CELLS[name](*map(jnp.asarray, last)), CELLS[name](*pair), rtol=1e-6, atol=1e-6
+        CELLS[name](*map(jnp.asarray, last)), CELLS[name](*pair), rtol=1e-6, atol=tolerance
     )
 
 

@@ -23,7 +23,14 @@ def images(case):
     ]
 
 
-@pytest.mark.parametrize("case", CASES, ids=lambda case: case["name"])
+def parameter(case):
+    # A pyramid takes seconds to compile for each dtype and each set of options.
+    own_program = case["dtype"] != "float32" or set(case["kwargs"]) - {"max_val"}
+    slow = case["metric"] == "msssim" and own_program
+    return pytest.param(case, id=case["name"], marks=[pytest.mark.slow] if slow else [])
+
+
+@pytest.mark.parametrize("case", [parameter(case) for case in CASES])
 def test_value(case):
     got = CELLS[case["metric"]](**case["kwargs"])(*images(case))
     assert got.dtype == jnp.float32
