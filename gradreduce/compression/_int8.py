@@ -24,7 +24,9 @@ class Int8(ScaledBlocks):
 
 class _Rounding:
     def encode(self, blocks: Array, live: Array) -> tuple[Array, Array]:
-        steps = jnp.max(jnp.abs(blocks), axis=1) / _LARGEST_CODE
+        # XLA:CPU's fast maximum can drop a NaN, but not an infinity.
+        magnitudes = jnp.where(jnp.isnan(blocks), jnp.inf, jnp.abs(blocks))
+        steps = jnp.max(magnitudes, axis=1) / _LARGEST_CODE
         inverse = jnp.where(steps > 0, 1 / steps, 0)
         return jnp.round(blocks * inverse[:, None]).astype(jnp.int8), steps
 
