@@ -1,0 +1,77 @@
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+import pytest
+from models import mlp_batches, mlp_loss, mlp_params, train
+from replicas import agreed, assert_close, assert_same_bits
+
+import gradreduce as gr
+
+Reducer = gr.DistributedGradReducer
+CLEAN, OVERFLOW = np.ones(8), np.r_[np.ones(7), np.inf]
+
+
+def linear(w, x):
+    return w * x.sum()
+
+
+def test_the_dynamic_scale_follows_its_rule():
+    step = gr.TrainStep(linear, optax.sgd(1), loss_scale=gr.DynamicLossScale(8, 4, window=2))
+    batches = [CLEAN, OVERFLOW, CLEAN, CLEAN, OVERFLOW, OVERFLOW, OVERFLOW, CLEAN, CLEAN]
+    state, history = train(step, step.init(0.0), batches)
+    assert [float(m.loss_scale) for m in history] == [8, 2, 2, 8, 2, 1, 1, 1, 4]
+    assert [bool(m.skipped) for m in history] == [batch is OVERFLOW for batch in batches]
+    assert step.params(state) == -5
+    agreed(state.loss_scale)
+
+
+@pytest.mark.parametrize(("loss_scale", "expected"), [(None, 0), (2.0**14, -1e-8)])
+def test_scaling_saves_float16_gradients(loss_scale, expected):
+    def loss(w, x):
+        return jnp.sum(w.astype(jnp.float16) * x.astype(jnp.float16)).astype(jnp.float32) * 1e-8
+
+    step = gr.TrainStep(loss, optax.sgd(1), loss_scale=loss_scale)
+    state, metrics = step(step.init(0.0), CLEAN)
+    assert step.params(state) == pytest.approx(expected, rel=1e-3, abs=0)
+    assert metrics.loss_scale == (loss_scale or 1)
+
+
+def test_compressors_see_unscaled_gradients():
+    results = []
+    for loss_scale in (None, 1024):
+        reducer = Reducer(compression=gr.compression.TwoBit(0.05))
+        step = gr.TrainStep(mlp_loss, optax.sgd(0.1), reducer, loss_scale=loss_scale)
+        results.append(step.params(train(step, step.init(mlp_params()), mlp_batches(3))[0]))
+    assert_close(*results)
+
+
+@pytest.mark.parametrize("steps", [1, 2])
+@pytest.mark.parametrize("spoilt", ["shared", "own"])
+def test_one_replicas_overflow_rolls_everything_back(spoilt, steps):
+    def loss(params, batch, model_state):
+        value = sum(jnp.sum(params[name] * batch[name]) for name in params)
+        return value, model_state + jnp.isinf(value)
+
+    names = ("shared", "other", "own")
+    reducer = Reducer(
+        compression="2bit", accumulation_steps=steps, allreduce_filter=lambda p, _: "own" not in p
+    )
+    step = gr.TrainStep(loss, optax.adam(0.1), reducer, loss_scale="dynamic")
+    clean = dict.fromkeys(names, 0.7 * CLEAN)
+    state = step.init(dict.fromkeys(names, np.ones(3, np.float32)), model_state=0.0)
+    state, _ = train(step, state, [clean] * steps)
+
+    def kept(state):
+        optimizer = state.opt_state
+        held = state.params, optimizer.inner, optimizer.reducer.compressor, state.model_state
+        return jax.tree.map(np.array, held)
+
+    before = kept(state)
+    state, history = train(step, state, [{**clean, spoilt: OVERFLOW}] + [clean] * (steps - 1))
+    assert [bool(m.skipped) for m in history] == [False] * (steps - 1) + [True]
+    assert_same_bits(kept(state), before)
+    assert agreed(state.loss_scale.scale) == 2**14
+    state, history = train(step, state, [clean] * steps)
+    assert not history[-1].skipped
+    assert (step.params(state)["shared"] < before[0]["shared"][0]).all()
