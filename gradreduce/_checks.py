@@ -21,9 +21,10 @@ def is_finite_number(value: Any) -> bool:
     return isinstance(value, numbers.Real) and not isinstance(value, bool) and math.isfinite(value)
 
 
-def refuse_summed(gradient: Array, name: str, axis: Axis) -> None:
+def refuse_summed(gradient: Any, name: str, axis: Axis) -> None:
     """Refuses a gradient that checked shard_map has summed over the replicas by itself."""
-    if gradient.size and axis.is_replicated(gradient):
+    # A RowTensor whose indices differ was looked up by each replica, so it cannot be a sum.
+    if all(part.size and axis.is_replicated(part) for part in jax.tree.leaves(gradient)):
         raise ValueError(
             f"{name} is already equal on all replicas: under shard_map, JAX sums the gradient of "
             f"a replicated parameter, and reducing it again would be wrong. Differentiate with "

@@ -123,9 +123,13 @@ class Axis:
         return x
 
 
+def is_key(dtype: Any) -> bool:
+    return jnp.issubdtype(dtype, jax.dtypes.prng_key)
+
+
 def to_bits(x: Array) -> Array:
     """`x` as unsigned integers. Gloo would widen bfloat16 and float8 on the way."""
-    if jax.dtypes.issubdtype(x.dtype, jax.dtypes.prng_key):
+    if is_key(x.dtype):
         return jax.random.key_data(x)
     if jnp.iscomplexobj(x) or jax.dtypes.itemsize_bits(x.dtype) < 8:
         return x
@@ -136,7 +140,7 @@ def to_bits(x: Array) -> Array:
 
 def from_bits(bits: Array, dtype: Any) -> Array:
     """Undoes `to_bits`."""
-    if jax.dtypes.issubdtype(dtype, jax.dtypes.prng_key):
+    if is_key(dtype):
         keys: Array = jax.random.wrap_key_data(bits, dtype=dtype)
         return keys
     if dtype in (bool, bits.dtype):

@@ -104,10 +104,10 @@ def with_parts(rows: RowTensor, *, indices: Any = None, values: Any = None) -> R
 
 def summing_dtype(dtype: Any) -> np.dtype[Any]:
     """The dtype in which values of `dtype` are added up: at least 32 bits wide."""
-    dtype = jnp.dtype(jax.dtypes.canonicalize_dtype(dtype))
-    if dtype.itemsize >= 4:
-        return jnp.dtype(dtype)
-    return jnp.dtype(jnp.float32 if jnp.issubdtype(dtype, jnp.floating) else jnp.int32)
+    own: np.dtype[Any] = np.dtype(jax.dtypes.canonicalize_dtype(dtype))
+    if own.itemsize >= 4:
+        return own
+    return np.dtype(np.float32 if jnp.issubdtype(own, jnp.floating) else np.int32)
 
 
 def distinct_ids(ids: Array, padding: int) -> Array:

@@ -11,7 +11,9 @@ def mlp_params():
 
 
 def mlp_errors(params, batch):
-    return (jnp.tanh(batch["x"] @ params["hidden"] + params["bias"]) @ params["out"] - batch["y"]) ** 2
+    return (
+        jnp.tanh(batch["x"] @ params["hidden"] + params["bias"]) @ params["out"] - batch["y"]
+    ) ** 2
 
 
 def mlp_loss(params, batch):

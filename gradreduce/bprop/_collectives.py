@@ -78,7 +78,7 @@ def broadcast(x: Tree, axis_name: AxisName, *, root_rank: int = 0) -> Tree:
 
 
 def all_to_all(x: Tree, axis_name: AxisName, *, split_axis: int, concat_axis: int) -> Tree:
-    """Cuts `x` into one part a replica along `split_axis`; joins those received on `concat_axis`."""
+    """Sends each replica a part of `x`, cut along `split_axis`; joins them on `concat_axis`."""
     axis = Axis.bind(axis_name)
     _check_divisible(x, split_axis, axis)
     for leaf in jax.tree.leaves(x):
@@ -181,7 +181,7 @@ def _product(x: Array, axis: Axis, divisor: int) -> Array:
 def _extreme(x: Array, axis: Axis, divisor: int, largest: bool) -> Array:
     if jnp.iscomplexobj(x):
         raise TypeError("Complex numbers have no maximum or minimum. Reduce their parts.")
-    pick = lax.pmax if largest else lax.pmin
+    pick: Callable[..., Array] = lax.pmax if largest else lax.pmin
     if not jnp.issubdtype(x.dtype, jnp.floating):
         whole: Array = axis.vary(pick(widen(x), axis.names).astype(x.dtype))
         return whole

@@ -123,6 +123,7 @@ def with_backward_rule(
     """
     refuse_live_modules(x, "The first argument")
     refuse_sparse(x, "The first argument")
+    structure: Any
     leaves, structure = jax.tree.flatten(x)
     floats = [leaf if is_differentiable(leaf) else None for leaf in leaves]
     input_types = [None if leaf is None else varying_axes(leaf) for leaf in floats]
@@ -132,7 +133,9 @@ def with_backward_rule(
         return jax.tree.map(axis.vary, floats)
 
     def backward(operands: Any, dout: list[Any]) -> tuple[list[Any], None]:
-        grads = rule(structure.unflatten(refuse_derivative(dout, _SECOND_DERIVATIVE)), operands)
+        grads = rule(
+            jax.tree.unflatten(structure, refuse_derivative(dout, _SECOND_DERIVATIVE)), operands
+        )
         return [
             None if names is None else vary_over(grad, names)
             for grad, names in zip(structure.flatten_up_to(grads), input_types, strict=True)
@@ -140,7 +143,8 @@ def with_backward_rule(
 
     identity.defvjp(lambda floats, operands: (identity(floats, None), operands), backward)
     mirrored = identity(floats, lax.stop_gradient(operands))
-    result: Tree = structure.unflatten(
-        [leaf if new is None else new for leaf, new in zip(leaves, mirrored, strict=True)]
+    result: Tree = jax.tree.unflatten(
+        structure,
+        [leaf if new is None else new for leaf, new in zip(leaves, mirrored, strict=True)],
     )
     return result

@@ -142,7 +142,7 @@ def _local_leaves(dout: Any, axis: Axis) -> tuple[list[Any], Any]:
     for path, leaf in named:
         if is_rows(leaf):
             check_single(leaf, shown(path, "dout"))
-        refuse_summed(leaf.values if is_rows(leaf) else leaf, shown(path, "dout"), axis)
+        refuse_summed(leaf, shown(path, "dout"), axis)
     return [leaf for _, leaf in named], structure
 
 

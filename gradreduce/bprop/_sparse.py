@@ -54,15 +54,16 @@ def sparse_value_and_grad(
                 dataclasses.replace(tables[i], rows=x[0], witness=x[1]) if i in tables else x
                 for i, x in enumerate(inputs)
             ]
-            return loss_fn(structure.unflatten(leaves), *args, **kwargs)
+            return loss_fn(jax.tree.unflatten(structure, leaves), *args, **kwargs)
 
         inputs = [
             (tables[i].rows, tables[i].witness) if i in tables else leaf
             for i, (_, leaf) in enumerate(named)
         ]
         value, grads = jax.value_and_grad(loss_of_rows, has_aux=has_aux)(inputs)
-        return value, structure.unflatten(
-            [tables[i].gradient(*grad) if i in tables else grad for i, grad in enumerate(grads)]
+        return value, jax.tree.unflatten(
+            structure,
+            [tables[i].gradient(*grad) if i in tables else grad for i, grad in enumerate(grads)],
         )
 
     return value_and_grad

@@ -63,7 +63,7 @@ class CodeSums:
         else:
             counts = fields.reshape(CODES_PER_WORD, 2, -1)
             total = weigh(counts[:, 0], counts[:, 1], neg, pos)
-        return total.ravel()[:size]
+        return jnp.ravel(total)[:size]
 
     def _spread(self, packed: Array) -> Array:
         step = 2 if self.symmetric else 1
@@ -71,4 +71,4 @@ class CodeSums:
             packed = (packed & LOW_BITS) + (~packed >> 1 & LOW_BITS)
         mask = sum((2**step - 1) << shift for shift in range(0, 32, self._field_bits))
         shifts = step * jnp.arange(self._planes, dtype=jnp.uint32)[:, None]
-        return (packed >> shifts) & jnp.uint32(mask)
+        return jnp.bitwise_and(packed >> shifts, jnp.uint32(mask))

@@ -80,7 +80,8 @@ class Custom(Algorithm):
             arrays, rebuild = _split_arrays((jax.tree.map(_as_array, payload), ctx))
 
             def decode(arrays: list[Array]) -> Array:
-                return self._decompress(*rebuild(arrays), grad.shape)
+                payload, ctx = rebuild(arrays)
+                return self._decompress(payload, ctx, grad.shape)
 
             self._refuse_hidden_arrays(decode, arrays)
             gathered, not_finite = yield Gather(arrays), flag

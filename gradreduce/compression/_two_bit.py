@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from typing import Any, Literal
 
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
 
 from gradreduce._checks import is_finite_number
@@ -17,7 +18,7 @@ from gradreduce.compression._code_sums import CodeSums
 from gradreduce.compression.kernels.two_bit_xla import Level, any_not_finite, word_count
 from gradreduce.exchange import Exchange, Gather, Max, Sum
 
-_FLOAT32 = jnp.finfo(jnp.float32)
+_FLOAT32 = np.finfo(np.float32)
 _TINY, _HUGE = float(_FLOAT32.tiny), float(_FLOAT32.max)
 
 

@@ -1,7 +1,7 @@
 """Steps many exchanges together, fusing their small requests into buckets."""
 
 import math
-from collections.abc import Hashable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import jax
@@ -65,7 +65,7 @@ def _serve(requests: Any, axis: Axis, bucket_bytes: int) -> Any:
 def plan_buckets(operands: Sequence[Operand], bucket_bytes: int) -> list[list[int]]:
     """Groups positions into buckets of at most `bucket_bytes`. A larger operand goes alone."""
     buckets: list[list[int]] = []
-    filling: dict[Hashable, tuple[list[int], int]] = {}
+    filling: dict[Any, tuple[list[int], int]] = {}
     for position, (kind, x) in enumerate(operands):
         size = nbytes_of(x)
         if size >= bucket_bytes:

@@ -196,8 +196,7 @@ class DistributedGradReducer:
         axis = Axis.bind(self.axis_name)
         leaves = jax.tree.map(jnp.asarray, plan.leaves)
         for rule, leaf in zip(plan.rules, leaves, strict=True):
-            # JAX sums only dense float gradients by itself.
-            if rule.is_float and not rule.is_sparse:
+            if rule.is_float:
                 refuse_summed(leaf, rule.name, axis)
         if weight is not None:
             weight = axis.vary(self._checked_weight(weight, plan))

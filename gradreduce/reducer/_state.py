@@ -91,7 +91,7 @@ def _check_entry(rule: LeafRule, found: dict[str, Any], expected: dict[str, Any]
     if rule.key not in found:
         _refuse(f"it has no entry for {rule.name}")
     has, needs = (jax.tree.map(jnp.shape, entries[rule.key]) for entries in (found, expected))
-    if jax.tree.structure(has) != jax.tree.structure(needs) or has != needs:
+    if jax.tree.flatten(has) != jax.tree.flatten(needs):
         _refuse(f"for {rule.name} it holds shapes {has} where {needs} are needed")
 
 

@@ -13,7 +13,7 @@ from gradreduce.row_tensor import in_range, is_rows, summing_dtype, with_parts
 
 
 def weight_dtype(rules: Sequence[LeafRule]) -> Any:
-    is_double = any(rule.is_float and jnp.finfo(rule.dtype).bits > 32 for rule in rules)
+    is_double = any(rule.dtype in (jnp.float64, jnp.complex128) for rule in rules)
     return jnp.float64 if is_double else jnp.float32
 
 

@@ -18,11 +18,11 @@ from jax.sharding import Sharding
 from numpy.typing import NDArray
 
 from gradreduce import cluster
-from gradreduce.axis import Tree
+from gradreduce.axis import Tree, is_key
 from gradreduce.reducer import ReducerState
 from gradreduce.row_tensor import is_rows
 from gradreduce.training._agreement import check_agreement
-from gradreduce.training._replicas import along_devices, dtype_of, is_key, local_rows, stack_on
+from gradreduce.training._replicas import along_devices, dtype_of, local_rows, stack_on
 
 VERSION = 1
 
@@ -107,6 +107,11 @@ def _leaves(state: Any) -> dict[str, Any]:
                 f"Every leaf of a checkpoint needs the same leading replica axis, but state{path} "
                 f"has shape {np.shape(leaf)}. Give shared values one with gr.replicate."
             )
+        if leaf.dtype != dtype_of(leaf):
+            raise ValueError(
+                f"state{path} is {leaf.dtype}, which JAX would narrow to {dtype_of(leaf)}. Cast "
+                f"it yourself, or turn on jax_enable_x64."
+            )
     return leaves
 
 
@@ -115,7 +120,7 @@ def _type_of(leaf: Any) -> dict[str, Any]:
 
 
 def _digest(row: NDArray[Any]) -> str:
-    return hashlib.sha256(np.ascontiguousarray(row).reshape(-1).view(np.uint8)).hexdigest()
+    return hashlib.sha256(np.ascontiguousarray(row).reshape(-1).view(np.uint8).data).hexdigest()
 
 
 def _is_local(leaf: Any) -> bool:

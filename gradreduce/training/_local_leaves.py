@@ -30,9 +30,12 @@ def refuse_coupling(optimizer: Any, params: Any, local: set[str]) -> None:
     traced = []
 
     def shared_updates(leaves: list[Array], noise: Array) -> list[Array]:
-        tree = structure.unflatten(
-            x + noise.astype(x.dtype) if flag else x
-            for x, flag in zip(leaves, is_local, strict=True)
+        tree = jax.tree.unflatten(
+            structure,
+            [
+                x + noise.astype(x.dtype) if flag else x
+                for x, flag in zip(leaves, is_local, strict=True)
+            ],
         )
         inner = optax.with_extra_args_support(optimizer)
         extra = {"value": jnp.float32(0), "grad": tree, "value_fn": optax.tree.sum}

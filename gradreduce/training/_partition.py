@@ -34,7 +34,9 @@ def partition(model: Any) -> tuple[Any, Frozen]:
             places.append((position, jax.tree_util.keystr(path)))
         elif not is_array:
             objects.append((position, leaf))
-    return structure.unflatten(trained), Frozen(arrays, structure, tuple(places), tuple(objects))
+    return jax.tree.unflatten(structure, trained), Frozen(
+        arrays, structure, tuple(places), tuple(objects)
+    )
 
 
 def combine(trained: Any, frozen: Frozen) -> Any:

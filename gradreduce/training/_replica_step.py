@@ -167,9 +167,12 @@ def _average(tree: Any, weight: Any, axis: Axis) -> Any:
 
     reducer = DistributedGradReducer(axis.names)
     floats, integers = reducer(only(jnp.inexact), weight), reducer(only(jnp.integer))
-    return structure.unflatten(
-        mean if mean is not None else whole if whole is not None else axis.broadcast(x, 0)
-        for x, mean, whole in zip(leaves, floats, integers, strict=True)
+    return jax.tree.unflatten(
+        structure,
+        [
+            mean if mean is not None else whole if whole is not None else axis.broadcast(x, 0)
+            for x, mean, whole in zip(leaves, floats, integers, strict=True)
+        ],
     )
 
 

@@ -11,7 +11,7 @@ from jax.sharding import Mesh, NamedSharding, PartitionSpec, Sharding
 from numpy.typing import NDArray
 
 from gradreduce._paths import shown
-from gradreduce.axis import Tree
+from gradreduce.axis import Tree, is_key
 
 
 def replicate(tree: Tree, devices: Sequence[Any] | None = None) -> Tree:
@@ -44,10 +44,6 @@ def unreplicate(tree: Tree) -> Tree:
 
 def along_devices(devices: Sequence[Any], axis_name: Any = "replica") -> NamedSharding:
     return NamedSharding(Mesh(np.array(devices), (axis_name,)), PartitionSpec(axis_name))
-
-
-def is_key(dtype: Any) -> bool:
-    return bool(jax.dtypes.issubdtype(dtype, jax.dtypes.prng_key))
 
 
 def dtype_of(x: Any) -> Any:

@@ -120,8 +120,8 @@ class TrainStep:
                     "Pass example_batch= to init."
                 )
             batch = self._replicas.split(example_batch)
-        state: TrainState
-        state, _ = self._replicas.map(self._replica_step.init)(self._replicas.copies(start), batch)
+        init = self._replicas.map(self._replica_step.init)
+        state: TrainState = init(self._replicas.copies(start), batch)[0]
         return state
 
     def __call__(self, state: TrainState, batch: Any) -> tuple[TrainState, Metrics]:
@@ -174,4 +174,4 @@ class TrainStep:
 def _from_rank_zero(tree: Any) -> Any:
     leaves, structure = jax.tree.flatten(tree)
     received = cluster.broadcast_arrays([to_host(x) for x in leaves])
-    return structure.unflatten(map(from_host, received, map(dtype_of, leaves)))
+    return jax.tree.unflatten(structure, map(from_host, received, map(dtype_of, leaves)))

@@ -111,7 +111,12 @@ def test_pytrees_keep_their_dtypes():
     def collectives(tree):
         grads = jax.grad(lambda t: bprop.all_reduce(t, "data")["half"], allow_int=True)(tree)
         largest = bprop.all_reduce(tree, "data", op="max")
-        return bprop.all_reduce(tree, "data"), largest, bprop.all_gather(tree, "data"), grads["half"]
+        return (
+            bprop.all_reduce(tree, "data"),
+            largest,
+            bprop.all_gather(tree, "data"),
+            grads["half"],
+        )
 
     total, largest, gathered, grad = agreed(run(collectives, tree, mode="checked"))
     assert_same_bits(total, {"half": jnp.bfloat16(260), "count": np.int32(10)})

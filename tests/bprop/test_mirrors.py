@@ -79,9 +79,9 @@ def test_the_accumulated_value_is_not_divided_twice():
     def window(steps):
         def gradient(z, g, last):
             options = {"do_mirror": last, "mean_flag": True}
-            return jax.grad(lambda x, z: g * bprop.mirror_mini_step(x, z, "data", **options), (0, 1))(
-                1.0, z
-            )
+            return jax.grad(
+                lambda x, z: g * bprop.mirror_mini_step(x, z, "data", **options), (0, 1)
+            )(1.0, z)
 
         return gradient(gradient(0.0, steps[0], False)[0], steps[1], True)
 

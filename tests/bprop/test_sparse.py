@@ -63,7 +63,11 @@ def test_a_replicated_table_still_gets_its_own_rows_under_checked_shard_map():
         _, grads = gr.sparse_value_and_grad(loss, lambda ids: {"t": ids})({"t": jnp.ones(3)}, ids)
         return gr.DistributedGradReducer()(grads)["t"].to_dense()
 
-    assert agreed(run(gradient, np.int32([[0, 0], [2, 0]]), mode="checked")).tolist() == [1.5, 0, 0.5]
+    assert agreed(run(gradient, np.int32([[0, 0], [2, 0]]), mode="checked")).tolist() == [
+        1.5,
+        0,
+        0.5,
+    ]
 
 
 def test_a_replicated_table_with_replicated_ids_is_not_summed_twice():

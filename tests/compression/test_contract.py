@@ -94,7 +94,9 @@ def test_awkward_leaves(name, count):
     for key, leaf in grads.items():
         assert (reduced[key].shape, reduced[key].dtype) == (leaf.shape[1:], leaf.dtype)
         left = residuals(states, f"['{key}']")
-        total = reduced[key].astype(np.float64).sum(0) + (0 if left is None else left[:, -1].mean(0))
+        total = reduced[key].astype(np.float64).sum(0) + (
+            0 if left is None else left[:, -1].mean(0)
+        )
         tolerance = 0.02 if left is None or key == "bf16" else 1e-5
         largest = np.abs(leaf.astype(np.float64)).max(initial=0)
         assert_close(total, leaf.astype(np.float64).mean(0).sum(0), 0, tolerance * largest)

@@ -15,7 +15,9 @@ def rows_like(count, shape):
     return gr.RowTensor(jax.ShapeDtypeStruct((count,), jnp.int32), values, shape)
 
 
-@pytest.mark.parametrize(("replicas", "bits"), [(1, 0), (2, 2), (8, 10 * 7 / 8), (32, 10 * 31 / 32)])
+@pytest.mark.parametrize(
+    ("replicas", "bits"), [(1, 0), (2, 2), (8, 10 * 7 / 8), (32, 10 * 31 / 32)]
+)
 def test_two_bit_traffic_is_the_real_figure(replicas, bits):
     traffic = Reducer(compression="2bit").traffic(MATRIX, replicas)
     assert traffic.bytes_per_step == pytest.approx(2**20 * bits / 8, abs=8)
@@ -49,7 +51,9 @@ def test_rows():
 
 
 @pytest.mark.parametrize("count", [2, 4])
-@pytest.mark.parametrize("compression", ["fp16", "bf16", "int8", "2bit", "1bit", "topk", "powersgd"])
+@pytest.mark.parametrize(
+    "compression", ["fp16", "bf16", "int8", "2bit", "1bit", "topk", "powersgd"]
+)
 def test_the_compiled_program_moves_the_reported_bytes(compression, count):
     reducer = Reducer(compression=compression)
     grads = np.ones((count, 128, 256), np.float32)

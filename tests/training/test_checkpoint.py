@@ -68,7 +68,7 @@ def test_any_replicated_tree_can_be_saved(tmp_path, monkeypatch):
     state = {
         **gr.replicate({"half": jax.numpy.bfloat16(1.5), "empty": np.ones((0, 2)), "on": True}),
         "keys": jax.random.split(jax.random.key(0), 8),
-        "host": np.arange(8) + 2**40,
+        "host": np.arange(8, dtype=np.int32),
     }
     assert gr.latest_checkpoint("run") is None
     for number in (1, 2, 10):
@@ -82,9 +82,11 @@ def test_any_replicated_tree_can_be_saved(tmp_path, monkeypatch):
     with pytest.raises(ValueError, match="cannot be merged"):
         gr.restore_checkpoint("run", jax.tree.map(lambda x: x[:2], state))
     with pytest.raises(ValueError, match=r"For state\['new'\] the checkpoint has nothing"):
-        gr.restore_checkpoint("run", {**state, "new": np.ones(8)})
+        gr.restore_checkpoint("run", {**state, "new": np.ones(8, np.float32)})
     with pytest.raises(ValueError, match=r"gr\.replicate"):
         gr.save_checkpoint("run", {**state, "step": 3}, 11)
+    with pytest.raises(ValueError, match="would narrow to int32"):
+        gr.save_checkpoint("run", {**state, "seen": np.arange(8) + 2**40}, 11)
 
 
 def pinned_step():

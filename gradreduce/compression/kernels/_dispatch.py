@@ -49,7 +49,7 @@ def by_platform(
     for platform, kernel in kernels.items():
         mlir.register_lowering(primitive, _lowering(kernel), platform=platform)
 
-    batchable = sequential_vmap(primitive.bind)  # type: ignore[no-untyped-call]
+    batchable = sequential_vmap(primitive.bind)
 
     def call(*operands: Array) -> Any:
         axes = frozenset().union(*map(varying_axes, operands))

@@ -66,5 +66,5 @@ def _spread(levels: Ref, like: Ref) -> tuple[Array, Array]:
 
 def result_type(shape: tuple[int, ...], dtype: Any) -> ShapeDtypeStruct:
     """A kernel's output. Under checked shard_map, Pallas must be told that it does not vary."""
-    unvarying = ManualAxisType()  # type: ignore[no-untyped-call]
-    return ShapeDtypeStruct(shape, dtype, manual_axis_type=unvarying)  # type: ignore[no-untyped-call]
+    unvarying = ManualAxisType()
+    return ShapeDtypeStruct(shape, dtype, manual_axis_type=unvarying)

@@ -51,7 +51,12 @@ def dequantize_sum(packed: Array, size: int, neg: Level, pos: Level) -> Array:
 
 def weigh(positives: Array, negatives: Array, neg: Level, pos: Level) -> Array:
     """The sum that counts of the two codes stand for."""
-    apart = positives.astype(jnp.float32) * pos + negatives.astype(jnp.float32) * neg
+
+    def times(count: Array, level: Level) -> Array:
+        # The select keeps a compiler from fusing one product into the sum, which rounds otherwise.
+        return jnp.where(count > 0, count.astype(jnp.float32) * level, 0.0)
+
+    apart = times(positives, pos) + times(negatives, neg)
     # Cancelling in integers makes equal and opposite levels give exactly zero.
     return jnp.where(neg == -pos, (positives - negatives).astype(jnp.float32) * pos, apart)
 
