@@ -8,6 +8,8 @@ import jax
 from jax._src import distributed, xla_bridge
 from jaxlib import _jax
 
+from gradreduce.cluster._cpu_tuning import new_threads_do_not_preempt
+
 
 def process_id_and_count() -> tuple[int, int]:
     """Like `jax.process_index` and `jax.process_count`, but starts no backend."""
@@ -44,7 +46,9 @@ def bind_gloo(*, interface: str | None, address: str) -> None:
     where = {"interface": interface} if interface else {"hostname": address}
 
     def make_backend() -> Any:
-        return xla_bridge.make_cpu_client(_jax.make_gloo_tcp_collectives(_client(), **where))
+        with new_threads_do_not_preempt():
+            collectives = _jax.make_gloo_tcp_collectives(_client(), **where)
+        return xla_bridge.make_cpu_client(collectives)
 
     xla_bridge.register_backend_factory("cpu", make_backend, priority=0, fail_quietly=False)
 
