@@ -1,0 +1,1 @@
+"""Data, pictures and options for the examples. Nothing here is part of gradreduce."""

@@ -1,0 +1,39 @@
+"""Settings that all the examples share."""
+
+import argparse
+import os
+
+import jax
+
+CPU_DEVICES = 4
+
+
+def use_several_cpu_devices() -> None:
+    """Lets a CPU stand in for several devices, unless their number is already chosen.
+
+    JAX prefers accelerators, so this changes nothing where there are any.
+    """
+    by_flag = "xla_force_host_platform_device_count" in os.environ.get("XLA_FLAGS", "")
+    if not by_flag and jax.config.values["jax_num_cpu_devices"] < 0:
+        jax.config.update("jax_num_cpu_devices", CPU_DEVICES)
+
+
+def divisible_batch_size(wanted: int) -> int:
+    """`wanted`, rounded up to a multiple of the device count."""
+    return wanted + -wanted % jax.device_count()
+
+
+def make_parser(description: str | None, *, steps: int) -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(
+        description=description, formatter_class=argparse.RawDescriptionHelpFormatter
+    )
+    parser.add_argument(
+        "--steps", type=_count, default=steps, help="training steps (default: %(default)s)"
+    )
+    return parser
+
+
+def _count(text: str) -> int:
+    if not text.isdecimal() or int(text) < 1:
+        raise argparse.ArgumentTypeError(f"must be a whole number of at least 1; got {text!r}")
+    return int(text)
