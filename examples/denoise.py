@@ -169,11 +169,7 @@ def main(argv: Sequence[str] | None = None) -> None:
         f"Compression: {reducer.compression}"
     )
     last = train(first, reducer, data.training, args.steps)
-    traffic = reducer.traffic(first, jax.device_count())
-    say(
-        f"\nEach device sent {traffic.bytes_per_step:,} bytes a step, against "
-        f"{traffic.uncompressed_bytes_per_step:,} uncompressed (a saving of {traffic.saving:.1f}x)."
-    )
+    say("\n" + options.traffic_line(reducer, first, "uncompressed"))
     if gr.rank() == 0:
         report(first, last, data, args.output)
 

@@ -1,9 +1,12 @@
-"""Settings that all the examples share."""
+"""Devices, options and wording that the examples share."""
 
 import argparse
 import os
+from typing import Any
 
 import jax
+
+import gradreduce as gr
 
 CPU_DEVICES = 4
 
@@ -21,6 +24,17 @@ def use_several_cpu_devices() -> None:
 def divisible_batch_size(wanted: int) -> int:
     """`wanted`, rounded up to a multiple of the device count."""
     return wanted + -wanted % jax.device_count()
+
+
+def traffic_line(reducer: gr.DistributedGradReducer, grads_like: Any, baseline: str) -> str:
+    """A lone device sends nothing, so there it tells what several would."""
+    alone = jax.device_count() == 1
+    traffic = reducer.traffic(grads_like, CPU_DEVICES if alone else jax.device_count())
+    return (
+        f"Each of {traffic.replicas} devices {'would send' if alone else 'sent'} "
+        f"{traffic.bytes_per_step:,} bytes a step, against "
+        f"{traffic.uncompressed_bytes_per_step:,} {baseline} (a saving of {traffic.saving:.1f}x)."
+    )
 
 
 def make_parser(description: str | None, *, steps: int) -> argparse.ArgumentParser:
