@@ -1,0 +1,78 @@
+"""Turns English text into pairs of words that occur near each other."""
+
+import collections
+import re
+import unicodedata
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+from numpy.typing import NDArray
+
+# Those of English text. Given a wider choice, a few accents are easily guessed wrong.
+ENCODINGS = ["utf_8", "utf_16", "utf_16_le", "utf_16_be", "utf_32", "cp1252"]
+LEAST_COUNT = 3
+LEAST_WORDS = 2000
+MOST_VOCABULARY = 50_000
+WINDOW = 4
+PASSAGE = 100  # Words. One passage in ten is held out.
+
+
+class UnusableText(Exception):
+    """Its message is written for the user."""
+
+
+@dataclass(frozen=True)
+class Corpus:
+    vocabulary: list[str]  # commonest first
+    training: NDArray[np.int32]  # a row for each pair of ids
+    held_out: NDArray[np.int32]
+
+
+def python_reference() -> str:
+    """The parts of the Python Software Foundation's language reference that `help()` shows."""
+    from pydoc_data.topics import topics
+
+    # Topics overlap, and a repeated paragraph would leak into the held-out pairs.
+    return "\n\n".join(dict.fromkeys("\n\n".join(topics.values()).split("\n\n")))
+
+
+def read(path: Path) -> str:
+    import charset_normalizer
+
+    try:
+        decoded = charset_normalizer.from_path(path, cp_isolation=ENCODINGS).best()
+    except OSError as error:
+        raise UnusableText(f"Cannot read {path}: {error.strerror}.") from None
+    if decoded is None:
+        raise UnusableText(f"{path} is not plain text that can be read. Save it as UTF-8.")
+    return str(decoded)
+
+
+def words_of(text: str) -> list[str]:
+    text = unicodedata.normalize("NFKC", text).lower()
+    text = text.replace("\N{RIGHT SINGLE QUOTATION MARK}", "'").replace("\N{SOFT HYPHEN}", "")
+    return re.findall(r"[^\W\d_]+(?:'[^\W\d_]+)*", text)
+
+
+def corpus_of(words: list[str]) -> Corpus:
+    counts = collections.Counter(words).most_common(MOST_VOCABULARY)
+    known = {word: i for i, (word, count) in enumerate(counts) if count >= LEAST_COUNT}
+    ids = np.array([known[word] for word in words if word in known], np.int32)
+    if len(ids) < LEAST_WORDS or len(known) < 20:
+        raise UnusableText(
+            f"The text is too short to learn from. Counting only words that occur {LEAST_COUNT} "
+            f"times or more, it has {len(ids):,} words, {len(known):,} of them different; it "
+            f"needs {LEAST_WORDS:,} and 20."
+        )
+    # As in word2vec, most occurrences of very common words are dropped: they say little.
+    chance = np.sqrt(1e-3 * len(ids) / np.bincount(ids))
+    kept = np.flatnonzero(np.random.default_rng(0).random(len(ids)) < chance[ids])
+    held = kept // PASSAGE % 10 == 0
+    return Corpus(list(known), _pairs(ids[kept[~held]]), _pairs(ids[kept[held]]))
+
+
+def _pairs(ids: NDArray[np.int32]) -> NDArray[np.int32]:
+    gaps = range(1, WINDOW + 1)
+    forward = np.concatenate([np.stack([ids[:-gap], ids[gap:]], axis=1) for gap in gaps])
+    return np.concatenate([forward, forward[:, ::-1]])
