@@ -1,15 +1,18 @@
 """What the reducer asks of a compressor, and the error feedback that most of them share."""
 
 from abc import ABC, abstractmethod
+from collections.abc import Callable
 from typing import Any, ClassVar, NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jax import Array
 
-from gradreduce.axis import Axis
+from gradreduce.axis import Axis, cond_or_idle, vary_over, varying_axes
 from gradreduce.exchange import Exchange, Sum, gather_rows, widen
 from gradreduce.row_tensor import RowTensor
+
+_SMALLEST_FOR_A_BRANCH = 2**17
 
 
 class Algorithm(ABC):
@@ -39,7 +42,7 @@ class Algorithm(ABC):
 
 class Outcome(NamedTuple):
     total: Array
-    state: dict[str, Array]
+    next_state: Callable[[], dict[str, Array]]  # deferred, so that it can overwrite the last
     finite: Array  # equal on all replicas
 
 
@@ -57,12 +60,25 @@ class ErrorFeedback(Algorithm):
 
     def _sum(self, grad: Array, state: Any, axis: Axis) -> Exchange[tuple[Array, Any]]:
         outcome = yield from self._send(grad, state, axis)
-        return settle(outcome.total, outcome.finite, outcome.state, state)
+        return settle(outcome.total, outcome.finite, outcome.next_state, state)
 
 
-def settle(total: Array, finite: Array, state: Any, before: Any) -> tuple[Array, Any]:
+def settle(
+    total: Array, finite: Array, next_state: Callable[[], Any], before: Any
+) -> tuple[Array, Any]:
     """Makes a non-finite gradient show in the result and leave no trace in the state."""
-    kept = jax.tree.map(lambda new, old: jnp.where(finite, new, old), state, before)
+
+    def updated() -> Any:
+        return jax.tree.map(
+            lambda new, old: vary_over(new, varying_axes(old)), next_state(), before
+        )
+
+    # XLA:CPU writes over a residual only in a loop with no reshape in it, and a branch keeps
+    # those out. On an accelerator a branch would wait for the host.
+    if jax.default_backend() == "cpu" and total.size >= _SMALLEST_FOR_A_BRANCH:
+        kept = cond_or_idle(finite, updated, lambda _: before)
+    else:
+        kept = jax.tree.map(lambda new, old: jnp.where(finite, new, old), next_state(), before)
     return jnp.where(finite, total, jnp.nan), kept
 
 

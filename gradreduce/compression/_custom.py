@@ -86,7 +86,7 @@ class Custom(Algorithm):
             self._refuse_hidden_arrays(decode, arrays)
             gathered, not_finite = yield Gather(arrays), flag
             total = sum_senders(decode, gathered)
-        return settle(total, (not_finite == 0) & all_finite(total), next_state, state)
+        return settle(total, (not_finite == 0) & all_finite(total), lambda: next_state, state)
 
     def _decompress(self, payload: Any, ctx: Any, shape: tuple[int, ...]) -> Array:
         restored = jnp.asarray(self.compressor.decompress(payload, ctx), jnp.float32)
@@ -121,7 +121,8 @@ class StatefulCustom(Custom):
 
     def _compress(self, grad: Array, state: Any) -> tuple[Any, Any, Any]:
         result = self.compressor.compress(grad, state)
-        return self._unpacked(result, "payload", "ctx", "next_state")
+        payload, ctx, next_state = self._unpacked(result, "payload", "ctx", "next_state")
+        return payload, ctx, jax.tree.map(_as_array, next_state)
 
 
 def _as_array(x: Any) -> Array:

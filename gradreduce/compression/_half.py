@@ -9,8 +9,8 @@ from jax import Array, lax
 
 from gradreduce.axis import Axis
 from gradreduce.compression._algorithm import Algorithm
+from gradreduce.compression._block_sums import Blocks, block_layout, sum_blocks
 from gradreduce.compression._custom import Compressor
-from gradreduce.compression._patterns import block_layout, sum_blocks
 from gradreduce.exchange import Exchange, Max, gather_rows, map_values, sum_exactly, widen
 from gradreduce.row_tensor import RowTensor
 
@@ -56,8 +56,8 @@ class Half(Compressor, Algorithm):
 
     def _sum(self, grad: Array, state: Any, axis: Axis) -> Exchange[tuple[Array, Any]]:
         cast = yield from self._fitted_cast(grad, terms=axis.size)
-        layout = block_layout(grad.size, axis.size, longest=grad.size, multiple=1)
-        return (yield from sum_blocks(grad, cast, layout, axis)).total, state
+        layout = block_layout(grad.size, axis.size, longest=1, multiple=1)
+        return (yield from sum_blocks([grad], cast, cast, layout, axis)).total, state
 
     def _sum_table(self, table: Array, axis: Axis) -> Exchange[Array]:
         total, _ = yield from self._sum(widen(table), None, axis)
@@ -66,14 +66,14 @@ class Half(Compressor, Algorithm):
     def _gather_rows(self, rows: RowTensor, axis: Axis) -> Exchange[RowTensor]:
         rows = map_values(widen, rows)
         cast = yield from self._fitted_cast(rows.values, terms=1)
-        gathered = yield from gather_rows(map_values(cast.encode, rows), axis)
+        gathered = yield from gather_rows(map_values(cast.narrow, rows), axis)
         return map_values(cast.decode, gathered)
 
     def _fitted_cast(self, x: Array, terms: int) -> Exchange["_ScaledCast"]:
         """Agrees on the power of two that puts a sum of `terms` values just inside the range."""
         if self.dtype == jnp.bfloat16:  # it has the range of float32
             return _ScaledCast(self.dtype, 1.0, 1.0)
-        largest = jnp.max(jnp.abs(x), initial=0)
+        largest = jnp.max(jnp.abs(x), initial=0)  # a NaN that this drops survives the cast
         largest = yield Max(jnp.where(jnp.isfinite(largest), largest, 0))
         exponent = 15 - math.ceil(math.log2(terms)) - jnp.frexp(largest)[1]
         exponent = jnp.clip(exponent, -126, 126)
@@ -88,9 +88,13 @@ class _ScaledCast:
     dtype: Any
     scale: Array | float
     inverse: Array | float
+    bits = 16
 
-    def encode(self, blocks: Array, live: Array | None = None) -> Array:
-        return (blocks * self.scale).astype(self.dtype)
+    def narrow(self, x: Array) -> Array:
+        return (x * self.scale).astype(self.dtype)
+
+    def encode(self, blocks: Blocks) -> Array:
+        return self.narrow(blocks.values())
 
     def decode(self, payload: Array) -> Array:
         return payload.astype(jnp.float32) * self.inverse

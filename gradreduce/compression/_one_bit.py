@@ -1,42 +1,76 @@
 """One bit a value: its sign, with a scale for each block."""
 
+import functools
+import operator
 from dataclasses import dataclass
 
 import jax.numpy as jnp
-from jax import Array
+from jax import Array, lax
 
-from gradreduce.compression._patterns import BlockCodec
+from gradreduce.compression._block_sums import SLABS, Blocks
+from gradreduce.compression._rounding import Rounding
 from gradreduce.compression._scaled_blocks import ScaledBlocks
+from gradreduce.exchange import computed_once
 
-_WORD_BITS = 32
+_TINY = 2.0**-126
+
+
+class _Signs:
+    bits = 1
+
+    def encode(self, blocks: Blocks) -> tuple[Array, Array]:
+        slabs = blocks.slabs()
+        parts = computed_once(_root_mean_square(slabs))
+        largest = jnp.maximum(jnp.max(parts, axis=-2, keepdims=True), _TINY)
+        squares = SLABS * jnp.sum((parts / largest) ** 2, axis=-2, keepdims=True)
+        scales = largest * jnp.sqrt(squares / jnp.maximum(blocks.live, 1))
+        return _packed([x < 0 for x in slabs]), computed_once(scales)
+
+    def decode(self, payload: tuple[Array, Array]) -> Array:
+        words, scales = payload
+        return jnp.where(_unpacked(words) == 1, -scales, scales)
+
+
+class _PackedRounding(Rounding):
+    """Sends each bit of the codes in words of its own."""
+
+    def encode(self, blocks: Blocks) -> tuple[Array, Array]:
+        codes, steps = super().encode(blocks)
+        planes = codes[..., None, :, :] >> jnp.arange(self.bits, dtype=jnp.uint8)[:, None, None]
+        return _packed(jnp.split(planes & 1 == 1, SLABS, axis=-2)), steps
+
+    def decode(self, payload: tuple[Array, Array]) -> Array:
+        words, steps = payload
+        planes = [_unpacked(words[..., bit, :, :]) << bit for bit in range(self.bits)]
+        return super().decode((functools.reduce(operator.or_, planes), steps))
 
 
 @dataclass(frozen=True)
 class OneBit(ScaledBlocks):
-    """Sends signs and each block's mean magnitude, with error feedback. Named "1bit".
+    """Sends signs and the root mean square of each 256 values, with error feedback. Named "1bit".
 
-    This is scaled sign compression (Karimireddy et al., 2019) in blocks of 512 values.
+    Among more than two replicas, sums come back in three bits. With the mean magnitude as the
+    scale, or signs on the way back, large gradients arrive so late that momentum diverges.
     """
 
-    _bits = 1
-    _block_length = 512
-
-    def _codec(self) -> BlockCodec:
-        return _Signs()
+    _codec = _Signs()
+    _return_codec = _PackedRounding(bits=3)
 
 
-class _Signs:
-    def encode(self, blocks: Array, live: Array) -> tuple[Array, Array]:
-        scales = jnp.sum(jnp.abs(blocks), axis=1) / jnp.maximum(live, 1).astype(jnp.float32)
-        negative = (blocks < 0).astype(jnp.uint32).reshape(len(blocks), _WORD_BITS, -1)
-        words = negative[:, 0]
-        for bit in range(1, _WORD_BITS):
-            words |= negative[:, bit] << bit
-        return words, scales
+def _root_mean_square(slabs: list[Array]) -> Array:
+    # Squares leave float32's range long before the values do.
+    slabs = [jnp.abs(x) for x in slabs]
+    largest = jnp.clip(functools.reduce(jnp.maximum, slabs), _TINY, 1 / _TINY)
+    inverse = 1 / largest
+    squares = functools.reduce(operator.add, [(x * inverse) ** 2 for x in slabs])
+    return largest * jnp.sqrt(squares / len(slabs))
 
-    def decode(self, payload: tuple[Array, Array]) -> Array:
-        words, scales = payload
-        bits = jnp.arange(_WORD_BITS, dtype=jnp.uint32)[:, None]
-        negative = (words[:, None] >> bits) & 1 == 1
-        scales = scales[:, None, None]
-        return jnp.where(negative, -scales, scales).reshape(len(words), -1)
+
+def _packed(slabs: list[Array]) -> Array:
+    bits = [jnp.where(is_set, jnp.uint16(1 << bit), 0) for bit, is_set in enumerate(slabs)]
+    return computed_once(functools.reduce(operator.or_, bits))
+
+
+def _unpacked(words: Array) -> Array:
+    shifts = jnp.arange(SLABS, dtype=jnp.uint16)[:, None, None]
+    return lax.collapse((words[..., None, :, :] >> shifts) & 1, -3, -1)

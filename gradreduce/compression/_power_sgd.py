@@ -47,16 +47,20 @@ class PowerSGD(ErrorFeedback):
         matrix = (grad + state["residual"]).reshape(_as_matrix(grad.shape))
         sketch = yield Sum(matrix @ state["warm_start"])
         # Householder QR stays orthonormal where the gradient's rank is lower than ours.
-        left = jnp.linalg.qr(_unit_columns(sketch, fallback=sketch))[0]
-        own_right = (left.T @ matrix).T
+        basis = jnp.linalg.qr(_unit_columns(sketch, fallback=sketch))[0]
+        # The select also keeps the transpose out of the product, where XLA:CPU is slow with it.
+        left = jnp.where(all_finite(sketch), basis.T, jnp.nan)
+        own_right = left @ matrix
         right = yield Sum(own_right)
-        next_state = {
-            "residual": (matrix - _outer(left, own_right)).reshape(grad.shape),
-            # A zero column could never recover, so it keeps its last direction.
-            "warm_start": _unit_columns(right, fallback=state["warm_start"]),
-        }
-        finite = all_finite(sketch) & all_finite(right)
-        return Outcome(_outer(left, right).reshape(grad.shape), next_state, finite)
+
+        def next_state() -> dict[str, Array]:
+            return {
+                "residual": (matrix - _outer(left, own_right)).reshape(grad.shape),
+                # A zero column could never recover, so it keeps its last direction.
+                "warm_start": _unit_columns(right.T, fallback=state["warm_start"]),
+            }
+
+        return Outcome(_outer(left, right).reshape(grad.shape), next_state, all_finite(right))
 
 
 def _as_matrix(shape: tuple[int, ...]) -> tuple[int, int]:
@@ -70,9 +74,9 @@ def _unit_columns(x: Array, fallback: Array) -> Array:
 
 
 def _outer(left: Array, right: Array) -> Array:
-    """`left @ right.T` at full precision, which error feedback relies on."""
-    rank = left.shape[1]
+    """`left.T @ right` at full precision, which error feedback relies on."""
+    rank = len(left)
     if rank > _MOST_UNROLLED_RANK:
-        return jnp.matmul(left, right.T, precision="highest")
+        return jnp.matmul(left.T, right, precision="highest")
     # Written out, it fuses with its consumer instead of filling a temporary.
-    return functools.reduce(operator.add, [left[:, k, None] * right[:, k] for k in range(rank)])
+    return functools.reduce(operator.add, [left[k, :, None] * right[k] for k in range(rank)])

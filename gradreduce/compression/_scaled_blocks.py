@@ -1,14 +1,14 @@
 """Error feedback around a codec that sends integer codes and one scale for each block."""
 
 import math
-from abc import abstractmethod
 from typing import ClassVar
 
 from jax import Array
 
 from gradreduce.axis import Axis
 from gradreduce.compression._algorithm import ErrorFeedback, Outcome, all_finite
-from gradreduce.compression._patterns import (
+from gradreduce.compression._block_sums import (
+    SLABS,
     BlockCodec,
     block_layout,
     block_sum_cost,
@@ -16,29 +16,26 @@ from gradreduce.compression._patterns import (
 )
 from gradreduce.exchange import Exchange, Sum
 
+_BLOCK_LENGTH = 256
 _SMALLEST_LEAF = 32
 
 
 class ScaledBlocks(ErrorFeedback):
-    _bits: ClassVar[int]
-    _block_length: ClassVar[int]
+    """Payloads are `(codes, scales)`, and a block that is not finite has such a scale."""
 
-    @abstractmethod
-    def _codec(self) -> BlockCodec:
-        """Its payload is `(codes, scales)`; a block that is not finite has such a scale."""
+    _codec: ClassVar[BlockCodec]
+    _return_codec: ClassVar[BlockCodec]
 
     def _applies_to(self, shape: tuple[int, ...]) -> bool:
         return math.prod(shape) >= _SMALLEST_LEAF
 
     def _send(self, grad: Array, state: dict[str, Array], axis: Axis) -> Exchange[Outcome]:
-        corrected = grad + state["residual"]
-        count, length = block_layout(grad.size, axis.size, self._block_length, multiple=32)
-        payload_bytes = count * (length * self._bits // 8 + 4)
-        if block_sum_cost(payload_bytes, axis.size) > Sum.cost(4 * grad.size, axis.size):
+        terms, codecs = (grad, state["residual"]), (self._codec, self._return_codec)
+        layout = block_layout(grad.size, axis.size, _BLOCK_LENGTH, multiple=SLABS)
+        there, back = (layout.blocks * (layout.length * codec.bits // 8 + 4) for codec in codecs)
+        if block_sum_cost(there, back, axis.size) > Sum.cost(4 * grad.size, axis.size):
             # Among many replicas, a small leaf's shards would be mostly padding.
-            total = yield Sum(corrected)
-            return Outcome(total, {"residual": corrected * 0}, all_finite(total))
-        total, error, (_, scales) = yield from sum_blocks(
-            corrected, self._codec(), (count, length), axis
-        )
-        return Outcome(total, {"residual": error}, all_finite(scales))
+            total = yield Sum(sum(terms))
+            return Outcome(total, lambda: {"residual": grad * 0}, all_finite(total))
+        total, passed_on, (_, scales) = yield from sum_blocks(terms, *codecs, layout, axis)
+        return Outcome(total, lambda: {"residual": sum(terms) - passed_on()}, all_finite(scales))

@@ -15,7 +15,7 @@ from gradreduce._checks import is_finite_number
 from gradreduce.axis import Axis
 from gradreduce.compression._algorithm import ErrorFeedback, Outcome
 from gradreduce.compression._code_sums import CodeSums
-from gradreduce.compression.kernels.two_bit_xla import Level, any_not_finite, word_count
+from gradreduce.compression.kernels.two_bit_xla import Level, any_not_finite, unsent, word_count
 from gradreduce.exchange import Exchange, Gather, Max, Sum
 
 _FLOAT32 = np.finfo(np.float32)
@@ -124,7 +124,13 @@ class TwoBit(ErrorFeedback):
             flag = Max(any_not_finite(packed).astype(jnp.int32))
             planes, not_finite = yield from sums.exchange(packed, axis, flag)
             total, finite = sums.decode(planes, grad.size, neg, pos), not_finite == 0
-        return Outcome(total.reshape(grad.shape), {"residual": residual}, finite)
+
+        def next_state() -> dict[str, Array]:
+            if self.implementation == "pallas":
+                return {"residual": residual}
+            return {"residual": unsent(grad + state["residual"], neg, pos)}
+
+        return Outcome(total.reshape(grad.shape), next_state, finite)
 
     def __repr__(self) -> str:
         shown = {name: value for name, value in vars(self).items() if value not in (None, "xla")}

@@ -7,6 +7,7 @@ algorithm has to know about buckets, and `metered` counts the bytes of the very 
 
 from gradreduce.exchange._buckets import DEFAULT_BUCKET_BYTES, run
 from gradreduce.exchange._exact import divide, gather_rows, map_values, sum_exactly, widen
+from gradreduce.exchange._fence import computed_once
 from gradreduce.exchange._requests import Exchange, Gather, Max, Shuffle, Sum, metered
 
 __all__ = [
@@ -16,6 +17,7 @@ __all__ = [
     "Max",
     "Shuffle",
     "Sum",
+    "computed_once",
     "divide",
     "gather_rows",
     "map_values",

@@ -53,10 +53,15 @@ def _serve(requests: Any, axis: Axis, bucket_bytes: int) -> Any:
     # As bits, values of one width can share a bucket.
     on_wire = [(kind, to_bits(x) if kind in (Gather, Shuffle) else x) for kind, x in operands]
     served: dict[int, Array] = {}
+    last_large = None
     for bucket in plan_buckets(on_wire, bucket_bytes):
-        kind = on_wire[bucket[0]][0]
-        parts = _fused(kind, [on_wire[position][1] for position in bucket], axis)
-        served.update(zip(bucket, parts, strict=True))
+        kind, arrays = on_wire[bucket[0]][0], [on_wire[position][1] for position in bucket]
+        if _gloo.is_best_alone(arrays[0], axis):
+            if last_large is not None:
+                # Ordered, they cannot be merged.
+                arrays, served[last_large] = lax.optimization_barrier((arrays, served[last_large]))
+            last_large = bucket[0]
+        served.update(zip(bucket, _fused(kind, arrays, axis), strict=True))
     answers = (from_bits(served[i], x.dtype) for i, (_, x) in enumerate(operands))
     structure = jax.tree.structure(jax.tree.map(lambda request: request.arrays, requests))
     return jax.tree.unflatten(structure, answers)

@@ -1,37 +1,37 @@
-"""A faster all-gather for two CPU processes.
-
-Gloo's all-gather posts its send before its receive. Two ranks share one connection, so the
-notice that one is ready to receive queues behind its own data, and the directions take turns.
-Gloo's all-reduce uses both directions at once, and between two ranks it sends as many bytes.
-"""
+"""Faster ways to use Gloo, which carries the collectives between CPU processes."""
 
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
 from gradreduce.axis import Axis
+from gradreduce.exchange._fence import computed_once
+
+_SMALLEST_ALONE = 256 * 1024
+
+
+def is_best_alone(x: Array, axis: Axis) -> bool:
+    """Whether to keep XLA from merging this all-reduce with others, which copies it twice."""
+    return x.nbytes >= _SMALLEST_ALONE and _applies(axis)
 
 
 def is_pair(x: Array, axis: Axis) -> bool:
-    """Whether `gather_pair` applies. Checked shard_map could not tell that its result agrees."""
-    return (
-        axis.size == 2
-        and not axis.checked
-        and jnp.issubdtype(x.dtype, jnp.unsignedinteger)
-        and jax.default_backend() == "cpu"
-        and jax.process_count() > 1
-    )
+    return axis.size == 2 and jnp.issubdtype(x.dtype, jnp.unsignedinteger) and _applies(axis)
 
 
 def gather_pair(bits: Array, axis: Axis) -> Array:
-    """All-gathers unsigned integers: their sum wraps, so the other rank's are sum minus ours."""
-    ours = _computed_once(bits)
+    """All-gathers unsigned integers: their sum wraps, so the other rank's are sum minus ours.
+
+    Gloo's all-gather posts its send before its receive. Two ranks share one connection, so the
+    notice that one is ready to receive queues behind its own data, and the directions take turns.
+    Its all-reduce uses both directions at once, and between two ranks it sends as many bytes.
+    """
+    ours = computed_once(bits)
     theirs = axis.sum(ours) - ours
     is_ours = lax.broadcasted_iota(jnp.int32, (2, *bits.shape), 0) == axis.index()
     return jnp.where(is_ours, ours, theirs)
 
 
-def _computed_once(bits: Array) -> Array:
-    # XLA:CPU would repeat the encoding inside each consumer, through an optimization_barrier
-    # too on JAX 0.10. It cannot see through a scatter, which this one does in place.
-    return bits.ravel().at[jnp.zeros(2, jnp.int32)].max(0).reshape(bits.shape)
+def _applies(axis: Axis) -> bool:
+    # Checked shard_map would lose track of which results are equal on all replicas.
+    return not axis.checked and jax.default_backend() == "cpu" and jax.process_count() > 1

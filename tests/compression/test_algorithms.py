@@ -79,16 +79,16 @@ def test_the_automatic_threshold_is_shared_and_follows_the_scale():
         assert_close(first_step(TwoBit("auto"), grads * scale) / scale, expected)
 
 
-def test_one_bit_sends_signs_and_mean_magnitudes():
+def test_one_bit_sends_signs_and_root_mean_squares():
     grads = normal(0, 2, 100)
-    expected = np.sign(grads) * np.abs(grads).mean(1, keepdims=True)
+    expected = np.sign(grads) * np.sqrt((grads**2).mean(1, keepdims=True))
     assert_close(first_step("1bit", grads), expected.mean(0))
 
 
 @pytest.mark.parametrize("count", [2, 4])
 def test_int8_scales_each_block_by_itself(count):
-    magnitudes = np.repeat(np.float32([1e-6, 1, 1e6, 1e-3]), 256)
-    grads = np.float32(np.random.default_rng(0).uniform(-1, 1, (count, 1024)))
+    magnitudes = np.float32([1e-6, 1, 1e6, 1e-3])
+    grads = np.float32(np.random.default_rng(0).uniform(-1, 1, (count, 1024, 4)))
     reduced = first_step("int8", grads * magnitudes) / magnitudes
     assert 1e-4 < np.abs(reduced - grads.mean(0)).max() <= 1 / 127
 

@@ -117,3 +117,21 @@ def test_composes_with_accumulation_weights_and_masks(name):
     assert_close(agreed(shared)[[1, 5]], agreed(expected), atol=1e-5)
     assert not shared[:, [0, 2, 3, 4]].any()
     assert_close(local[:, 1], windows[:, 0])
+
+
+@pytest.mark.parametrize(
+    ("name", "count", "mode"),
+    [
+        pytest.param(name, count, mode, marks=() if mode == "checked" else pytest.mark.slow)
+        for name in WITH_FEEDBACK
+        for count, mode in [(2, "checked"), (3, "pmap"), (2, "vmap")]
+    ],
+)
+def test_large_leaves_which_are_updated_in_place(name, count, mode):
+    grads = normal(0, count, 3, 401, 331)
+    grads[0, 1, 200, 100] = np.nan
+    reduced, states, _ = run_steps(Reducer(compression=COMPRESSORS[name]), grads, mode=mode)
+    reduced, left = agreed(reduced), residuals(states)
+    assert np.isnan(reduced[1]).any()
+    assert_same_bits(left[:, 1], left[:, 0])
+    assert_close(reduced[::2].sum(0) + left[:, 2].mean(0), grads[:, ::2].mean(0).sum(0), atol=1e-5)

@@ -32,8 +32,11 @@ def quantize(grad: Array, residual: Array, neg: Level, pos: Level) -> tuple[Arra
     # over a donated residual instead of copying it first.
     never = lax.population_count(packed[0]) > 32 if words else False
     total = grad + residual
-    sent = jnp.where(total >= pos, pos, jnp.where(total <= neg, neg, 0))
-    return packed, jnp.where(never | ~_is_finite(total), residual, total - sent)
+    return packed, jnp.where(never | ~_is_finite(total), residual, unsent(total, neg, pos))
+
+
+def unsent(total: Array, neg: Level, pos: Level) -> Array:
+    return total - jnp.where(total >= pos, pos, jnp.where(total <= neg, neg, 0))
 
 
 def dequantize_sum(packed: Array, size: int, neg: Level, pos: Level) -> Array:
