@@ -47,7 +47,6 @@ def with_train_step(model: Classifier, batches: Iterable[Digits], key: Array) ->
     state = step.init(model, key=key)  # Float arrays are trained; other leaves are carried along.
     for batch in batches:
         state, _ = step(state, batch)
-        jax.block_until_ready(state)  # On a CPU, JAX 0.10 can deadlock when many steps are queued.
     return step.params(state)
 
 

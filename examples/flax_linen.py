@@ -45,7 +45,6 @@ def with_train_step(variables: Any, batches: Iterable[Digits], key: Array) -> An
     state = step.init(variables["params"], key=key, model_state=variables["batch_stats"])
     for batch in batches:
         state, _ = step(state, batch)
-        jax.block_until_ready(state)  # On a CPU, JAX 0.10 can deadlock when many steps are queued.
     return {"params": step.params(state), "batch_stats": step.model_state(state)}
 
 

@@ -46,7 +46,6 @@ def with_train_step(model: Classifier, batches: Iterable[Digits], key: Array) ->
     state = step.init(params, key=key, model_state=stats)
     for batch in batches:
         state, _ = step(state, batch)
-        jax.block_until_ready(state)  # On a CPU, JAX 0.10 can deadlock when many steps are queued.
     return nnx.merge(graphdef, step.params(state), step.model_state(state))
 
 

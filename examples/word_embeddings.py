@@ -69,7 +69,6 @@ def train(
     state = step.init(tables)
     for batch in itertools.islice(batches(corpus), steps):
         state, _ = step(state, batch)
-        jax.block_until_ready(state)  # On a CPU, JAX 0.10 can deadlock when many steps are queued.
     return jax.device_get(step.params(state))
 
 

@@ -134,6 +134,9 @@ class TrainStep:
             if signature not in self._agreed_batches:
                 check_agreement(batch, name="batch")
                 self._agreed_batches.add(signature)
+        if jax.default_backend() == "cpu":
+            # JAX 0.10 deadlocks when the collectives of many queued steps take all its threads.
+            jax.block_until_ready(state.step)
         (state, aux), metrics = self._step(state, parts)
         return state, metrics._replace(aux=aux)
 

@@ -163,3 +163,17 @@ BAD_USE = {
 def test_bad_use(message):
     with pytest.raises((TypeError, ValueError), match=message):
         BAD_USE[message]()
+
+
+@pytest.mark.slow
+def test_a_loop_that_reads_no_result_does_not_deadlock():
+    def loss(layers, x):
+        for layer in layers:
+            x = jnp.tanh(x @ layer)
+        return x.mean()
+
+    step = gr.TrainStep(loss, optax.adam(1e-3), mesh=mesh_of(4))
+    state = step.init([np.eye(256, dtype=np.float32)] * 3)
+    for _ in range(500):
+        state, _ = step(state, np.ones((128, 256), np.float32))
+    assert agreed(state.step) == 500
