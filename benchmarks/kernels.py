@@ -12,8 +12,8 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 from jax.stages import Compiled
-from timing import describe_setup, median_ms
 
+from gradreduce._bench._timing import describe_setup, median_ms
 from gradreduce.compression import TwoBit
 
 BASELINE = "residual + grad"

@@ -1,11 +1,12 @@
 """The `gradreduce` command."""
 
 import argparse
-import math
 import os
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 
+from gradreduce._bench._command import define_bench
+from gradreduce._options import integer_from, positive_seconds
 from gradreduce.cluster import _network, _variables
 from gradreduce.cluster._launcher import LaunchPlan, launch
 
@@ -33,6 +34,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     )
     subcommands = parser.add_subparsers(title="commands", metavar="COMMAND", required=True)
     _define_run(subcommands.add_parser("run", help="start a job of several processes"))
+    define_bench(subcommands.add_parser("bench", help="find the compressor that pays here"))
     arguments = parser.parse_args(argv)
     return int(arguments.handler(arguments))
 
@@ -51,26 +53,26 @@ def _define_run(parser: argparse.ArgumentParser) -> None:
     add(
         "-np",
         "--nproc-per-node",
-        type=_integer_from(1),
+        type=integer_from(1),
         required=True,
         metavar="N",
         help="processes on this machine, which share its cores and GPUs equally",
     )
     add(
         "--cpu-devices",
-        type=_integer_from(1),
+        type=integer_from(1),
         metavar="N",
         help="run on the CPU, with N JAX devices in each process",
     )
     add("--no-pin", action="store_true", help="let every process use every core")
 
     add = parser.add_argument_group("several machines (run the command on each)").add_argument
-    add("--nnodes", type=_integer_from(1), default=1, metavar="N", help="machines (default: 1)")
-    add("--node-rank", type=_integer_from(0), metavar="I", help="this machine's number, from 0")
+    add("--nnodes", type=integer_from(1), default=1, metavar="N", help="machines (default: 1)")
+    add("--node-rank", type=integer_from(0), metavar="I", help="this machine's number, from 0")
     add("--master-addr", metavar="HOST", help="the name or address of machine 0")
     add(
         "--master-port",
-        type=_integer_from(1),
+        type=integer_from(1),
         default=29500,
         metavar="PORT",
         help="a free port on machine 0 (default: %(default)s)",
@@ -84,20 +86,20 @@ def _define_run(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument_group("failures").add_argument
     add(
         "--max-restarts",
-        type=_integer_from(0),
+        type=integer_from(0),
         default=0,
         metavar="N",
         help="start all ranks again after a failure, up to N times (default: 0)",
     )
     add(
         "--timeout",
-        type=_seconds,
+        type=positive_seconds,
         metavar="SECONDS",
         help=f"how long a rank waits for another (default: {_variables.DEFAULT_TIMEOUT:g})",
     )
     add(
         "--grace",
-        type=_seconds,
+        type=positive_seconds,
         default=2.0,
         metavar="SECONDS",
         help="how long a rank that is told to stop has before SIGKILL (default: %(default)g)",
@@ -140,22 +142,3 @@ def _plan(parser: argparse.ArgumentParser, arguments: argparse.Namespace) -> Lau
         cpu_devices=arguments.cpu_devices,
         pin=not arguments.no_pin,
     )
-
-
-def _integer_from(least: int) -> Callable[[str], int]:
-    def parse(text: str) -> int:
-        if not text.isdecimal() or int(text) < least:
-            raise argparse.ArgumentTypeError(f"needs an integer of at least {least}, not {text!r}")
-        return int(text)
-
-    return parse
-
-
-def _seconds(text: str) -> float:
-    try:
-        seconds = float(text)
-    except ValueError:
-        seconds = math.nan
-    if not seconds > 0:
-        raise argparse.ArgumentTypeError(f"needs a positive number of seconds, not {text!r}")
-    return seconds

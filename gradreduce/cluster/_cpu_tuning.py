@@ -2,9 +2,12 @@
 
 import contextlib
 import ctypes
+import importlib.util
 import os
 import platform
 from collections.abc import Iterator
+
+import jax
 
 # From glibc's malloc.h.
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD, _M_ARENA_MAX = -1, -3, -8
@@ -31,8 +34,18 @@ def new_threads_do_not_preempt() -> Iterator[None]:
             os.sched_setscheduler(0, os.SCHED_OTHER, os.sched_param(0))
 
 
+def will_run_on_cpu() -> bool:
+    """Tells without starting a backend."""
+    if platforms := jax.config.values["jax_platforms"]:
+        return bool(platforms.split(",")[0] == "cpu")
+    return not any(map(importlib.util.find_spec, ("jax_plugins", "libtpu")))
+
+
 def keep_freed_memory() -> None:
-    """Stops glibc from unmapping a step's buffers, which the next step would fault in again."""
+    """Stops glibc from unmapping a step's buffers, which the next step would fault in again.
+
+    It must come before JAX starts its threads, each of which would get an arena of its own.
+    """
     is_set_by_user = "glibc.malloc." in os.environ.get("GLIBC_TUNABLES", "") or any(
         name.startswith("MALLOC_") for name in os.environ
     )

@@ -8,7 +8,7 @@ import jax
 import numpy as np
 
 from gradreduce.cluster import _detect, _jax_private, _network, _resources, _roll_call, _variables
-from gradreduce.cluster._cpu_tuning import keep_freed_memory
+from gradreduce.cluster._cpu_tuning import keep_freed_memory, will_run_on_cpu
 from gradreduce.cluster._exit import install_exit_hooks
 from gradreduce.cluster._job import Job, joined_job
 from gradreduce.cluster._lifeline import Lifeline
@@ -54,6 +54,8 @@ def init(
             "jax.devices() and before making any array, at import time too."
         )
     interface = _choose_interface(interface)
+    if will_run_on_cpu():
+        keep_freed_memory()
     with _detect.meeting_point(place, coordinator_address, timeout) as (address, secret):
         host, port = _network.split_address(address)
         attendance = _roll_call.attend(host, port, place.rank, place.size, timeout)
@@ -146,6 +148,5 @@ def _watch(job: Job, lifeline: Lifeline, timeout: float) -> None:
 def _connect_cpu_devices() -> None:
     """Gloo connects at the first collective and waits only 30 s, so run one while all are here."""
     if jax.default_backend() == "cpu":
-        keep_freed_memory()
         ones = np.ones(jax.local_device_count(), np.float32)
         jax.pmap(lambda x: jax.lax.psum(x, "devices"), "devices")(ones).block_until_ready()

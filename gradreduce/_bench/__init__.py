@@ -1,0 +1,1 @@
+"""`gradreduce bench`: times each compressor on the devices and link at hand."""

@@ -1,0 +1,24 @@
+"""Types for command-line options."""
+
+import argparse
+import math
+from collections.abc import Callable
+
+
+def integer_from(least: int) -> Callable[[str], int]:
+    def parse(text: str) -> int:
+        if not text.isdecimal() or int(text) < least:
+            raise argparse.ArgumentTypeError(f"needs an integer of at least {least}, not {text!r}")
+        return int(text)
+
+    return parse
+
+
+def positive_seconds(text: str) -> float:
+    try:
+        seconds = float(text)
+    except ValueError:
+        seconds = math.nan
+    if not seconds > 0:
+        raise argparse.ArgumentTypeError(f"needs a positive number of seconds, not {text!r}")
+    return seconds
