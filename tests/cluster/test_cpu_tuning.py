@@ -1,0 +1,39 @@
+import json
+import os
+import platform
+import sys
+import threading
+
+import jobs
+import pytest
+
+from gradreduce.cluster._cpu_tuning import new_threads_do_not_preempt
+
+pytestmark = pytest.mark.skipif(platform.libc_ver()[0] != "glibc", reason="tunes Linux and glibc")
+
+FAULTS = """
+import resource, numpy as np
+from gradreduce.cluster._cpu_tuning import keep_freed_memory
+keep_freed_memory()
+np.ones(3 * 2**20)
+before = resource.getrusage(resource.RUSAGE_SELF).ru_minflt
+for _ in range(100):
+    np.ones(3 * 2**20)
+print(resource.getrusage(resource.RUSAGE_SELF).ru_minflt - before)
+"""
+
+
+def test_only_new_threads_get_the_batch_policy():
+    policies = []
+    with new_threads_do_not_preempt():
+        thread = threading.Thread(target=lambda: policies.append(os.sched_getscheduler(0)))
+        thread.start()
+        thread.join()
+    assert (policies, os.sched_getscheduler(0)) == ([os.SCHED_BATCH], os.SCHED_OTHER)
+
+
+@pytest.mark.parametrize("env", [{}, {"MALLOC_MMAP_THRESHOLD_": 4096}])
+def test_freed_memory_is_kept_unless_the_user_set_the_allocator(env):
+    with jobs.Process([sys.executable, "-c", FAULTS], env) as process:
+        faults = json.loads(process.wait().stdout)
+    assert (faults >= 100) == bool(env)
