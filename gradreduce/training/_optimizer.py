@@ -15,6 +15,7 @@ from gradreduce.exchange import map_values
 from gradreduce.reducer import DistributedGradReducer, ReducerState
 from gradreduce.reducer._window import cleared
 from gradreduce.row_tensor import is_rows
+from gradreduce.training._probes import refuse_coupling
 from gradreduce.training._rowwise import RowwiseTransformation, densify
 
 
@@ -54,6 +55,8 @@ def DistributedOptimizer(
     ) -> tuple[Any, OptimizerState]:
         if core.reducer.accumulation_steps > 1:
             grads = densify(grads)  # init saw the parameters, so the buffers are dense
+        # Not in init, which does not know the keywords that the optimizer needs.
+        refuse_coupling(optimizer, core.reducer, grads, extra)
         result = core.update(grads, state, params, weight, extra)
         return result.updates, result.state
 

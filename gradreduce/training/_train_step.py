@@ -14,11 +14,12 @@ from gradreduce._checks import refuse_live_modules
 from gradreduce.bprop._sparse import Rows
 from gradreduce.reducer import DistributedGradReducer
 from gradreduce.training._agreement import check_agreement
-from gradreduce.training._local_leaves import local_keys, refuse_coupling, stacked_by_replica
+from gradreduce.training._local_leaves import local_keys, stacked_by_replica
 from gradreduce.training._loss_scale import LossScale, as_loss_scale
 from gradreduce.training._mapping import Replicas
 from gradreduce.training._optimizer import ReducingOptimizer
 from gradreduce.training._partition import combine, partition
+from gradreduce.training._probes import refuse_coupling
 from gradreduce.training._replica_step import Metrics, ReplicaStep, TrainState
 from gradreduce.training._replicas import dtype_of, from_host, to_host, unreplicate
 
@@ -111,7 +112,8 @@ class TrainStep:
             check_agreement(trained, self._reducer, name="params")
             check_agreement(described, name="TrainStep")
             start = _from_rank_zero(start)
-        refuse_coupling(optimizer, trained, local_keys(self._reducer, trained))
+        offered = dict.fromkeys(("value", "grad", "value_fn"))
+        refuse_coupling(optimizer, self._reducer, trained, offered)
         batch = None
         if self._replica_step.rows is not None:
             if example_batch is None and self._reducer_keeps_state(trained):

@@ -89,3 +89,29 @@ def test_rows_are_made_dense(steps, compression):
     rows = gr.RowTensor(np.int32([[[0], [0]], [[2], [2]]]), np.ones((2, 2, 1), np.float32), (3,))
     updates = updates_for(gr.DistributedOptimizer(optax.sgd(1), reducer), rows, jnp.zeros(3))
     assert updates[1].tolist() == [-0.5, 0, -0.5]
+
+
+def shared_update(inner, option="allreduce_filter", mode="pmap", **extra):
+    mask = {"shared": option == "allreduce_filter", "own": option == "ps_parameters"}
+    optimizer = gr.DistributedOptimizer(inner, Reducer(**{option: mask}))
+    grads = {"shared": np.float32([3, 3]), "own": np.float32([0, 4])}
+    return run(
+        lambda g: optimizer.update(g, optimizer.init(g), **extra)[0]["shared"], grads, mode=mode
+    )
+
+
+@pytest.mark.parametrize("mode", MODES)
+@pytest.mark.parametrize("option", ["allreduce_filter", "ps_parameters"])
+def test_local_gradients_may_not_reach_shared_parameters(option, mode):
+    with pytest.raises(ValueError, match=r"mixes leaves.*params\['own'\]"):
+        shared_update(optax.clip_by_global_norm(1), option, mode)
+
+
+@pytest.mark.parametrize("mode", MODES)
+def test_an_optimizer_may_mix_leaves_through_a_collective(mode):
+    def update(grads, state, params, *, gain):
+        total = jax.lax.psum(grads["own"], "data")
+        return jax.tree.map(lambda x: gain * x / total, grads), state
+
+    inner = optax.GradientTransformationExtraArgs(lambda _: (), update)
+    assert agreed(shared_update(inner, mode=mode, gain=8)) == 6
