@@ -53,7 +53,7 @@ def restore_checkpoint(directory: Directory, like: Tree, step: int | None = None
     """Returns a saved state, laid out as `like`. Every process must call it.
 
     On the same number of replicas, training continues bit for bit. On another, each replica gets
-    the mean of the saved residuals and accumulators.
+    the mean of the saved residuals and accumulators; a weighted window keeps its totals.
 
     Args:
         directory: The folder given to `save_checkpoint`.

@@ -23,6 +23,7 @@ from gradreduce.reducer import ReducerState
 from gradreduce.row_tensor import is_rows
 from gradreduce.training._agreement import check_agreement
 from gradreduce.training._replicas import along_devices, dtype_of, local_rows, stack_on
+from gradreduce.training._saved_windows import weighted_sums
 
 VERSION = 1
 
@@ -73,10 +74,13 @@ def shardings_to_read(manifest: dict[str, Any], like: Any) -> dict[str, Sharding
 
 
 def decode(manifest: dict[str, Any], arrays: dict[str, Any], like: Tree) -> Tree:
-    is_resized = _replica_count(_leaves(like)) != manifest["replicas"]
+    count = _replica_count(_leaves(like))
+    is_resized = count != manifest["replicas"]
+    totals = weighted_sums(manifest["leaves"], arrays, like) if is_resized else set()
 
     def restored(path: Any, leaf: Any) -> Any:
-        entry = manifest["leaves"][jax.tree_util.keystr(path)]
+        key = jax.tree_util.keystr(path)
+        entry = manifest["leaves"][key]
         if entry["array"] is None:
             return jnp.copy(leaf)
         data = arrays[entry["array"]]
@@ -85,6 +89,8 @@ def decode(manifest: dict[str, Any], arrays: dict[str, Any], like: Tree) -> Tree
             rows = {index - offset: row for index, row in local_rows(data).items()}
         else:
             row = _merged(data) if entry["per_replica"] else np.asarray(data)
+            if key in totals:
+                row = np.asarray(row * (manifest["replicas"] / count), row.dtype)
             rows = dict.fromkeys(range(len(leaf)), row)
         if not isinstance(leaf, Array):
             return np.stack([rows[index] for index in range(len(leaf))])

@@ -32,6 +32,7 @@ class TrainState(NamedTuple):
     key: Array | None
     loss_scale: LossScaleState | None
     step: Array
+    weighted: tuple[()] | None = None  # () under a weight_fn: a mark for resizing, with no leaf
 
 
 class Metrics(NamedTuple):
@@ -60,6 +61,7 @@ class ReplicaStep:
             grads_like = sparse_value_and_grad(lambda *_: 0.0, self.rows)(params, batch)[1]
         opt_state = self.optimizer.init(params, grads_like)
         state = TrainState(params, frozen, opt_state, model_state, key, scale, jnp.int32(0))
+        state = state._replace(weighted=None if self.weight_fn is None else ())
         # A weak type would harden in the first step, and the second would compile again.
         return jax.tree.map(_strongly_typed, state), None
 

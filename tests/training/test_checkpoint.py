@@ -122,3 +122,30 @@ def test_a_newer_format_is_refused(tmp_path):
     manifest.write_text(json.dumps({**json.loads(manifest.read_text()), "version": 2}))
     with pytest.raises(ValueError, match="Upgrade gradreduce"):
         gr.restore_checkpoint(tmp_path / "run", pinned_step()[1])
+
+
+@pytest.mark.parametrize(("weight_fn", "replicas"), [(None, 2), (len, 2), (len, 8)])
+def test_resizing_mid_window_keeps_the_gradient(weight_fn, replicas, tmp_path):
+    def start(count):
+        options = {"weight_fn": weight_fn, "mesh": mesh_of(count)}
+        reducer = Reducer(accumulation_steps=2)
+        step = gr.TrainStep(lambda w, x: (w * x).mean(), optax.sgd(1), reducer, **options)
+        return step, step.init(0.0)
+
+    first, second = np.float32([3, 5, 7, 9]), np.zeros(4 if weight_fn is None else 8, np.float32)
+    step, state = start(4)
+    gr.save_checkpoint(tmp_path, step(state, first)[0], 1)
+    step, like = start(replicas)
+    state, _ = step(gr.restore_checkpoint(tmp_path, like), second)
+    assert_close(step.params(state), -np.r_[first, second].mean())
+
+
+def test_a_reducers_own_weighted_window_keeps_its_totals(tmp_path):
+    reducer = Reducer(accumulation_steps=2)
+    grads, weights = np.float32([1, 2, 3, 4]), np.float32([2, 0, 1, 3])
+    init = jax.vmap(reducer.init)
+    _, state = jax.vmap(reducer.update, axis_name="data")(grads, init(grads), weights)
+    gr.save_checkpoint(tmp_path, jax.tree.map(np.asarray, state), 1)
+    restored = gr.restore_checkpoint(tmp_path, jax.tree.map(np.asarray, init(grads[:2])))
+    assert restored.weight.sum() == weights.sum()
+    assert restored.accumulated[""].sum() == grads @ weights
