@@ -7,6 +7,7 @@ from typing import Any, TypeVar
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
+from jax.sharding import NamedSharding, PartitionSpec
 
 AxisName = Hashable | tuple[Hashable, ...]
 Tree = TypeVar("Tree")
@@ -32,6 +33,23 @@ def vary_over(x: Any, names: Iterable[Hashable]) -> Any:
     """Marks `x` as differing over `names`, which must be axes of a checked shard_map."""
     missing = tuple(sorted(set(names) - varying_axes(x), key=str))
     return lax.pcast(x, missing, to="varying") if missing else x
+
+
+def explicit_sharding(x: Any) -> NamedSharding | None:
+    """How the type of `x` splits it over a mesh's Explicit axes, or None if it does not."""
+    sharding = jax.typeof(x).sharding if isinstance(x, Array) else getattr(x, "sharding", None)
+    if not isinstance(sharding, NamedSharding):
+        return None
+    is_split = sharding.mesh.explicit_axes and any(part is not None for part in sharding.spec)
+    return sharding if is_split else None
+
+
+def sharded_like(x: Array, like: Any) -> Array:
+    """`x`, split over Explicit axes as `like` is. With None for `like`, whole on each device."""
+    wanted, own = explicit_sharding(like), explicit_sharding(x)
+    if wanted is None and own is not None:
+        wanted = NamedSharding(own.mesh, PartitionSpec())
+    return x if wanted is None else jax.sharding.reshard(x, wanted)
 
 
 @dataclass(frozen=True)
@@ -163,7 +181,7 @@ def cond_or_idle(
     types = traced_once.eval_shape()
 
     def typed_like(x: Any, like: Any) -> Any:
-        x = x if x.dtype == like.dtype else x.astype(like.dtype)
+        x = sharded_like(x if x.dtype == like.dtype else x.astype(like.dtype), like)
         return vary_over(x, like.manual_axis_type.varying if like.manual_axis_type else ())
 
     def rest() -> Any:

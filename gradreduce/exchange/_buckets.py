@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from gradreduce.axis import Axis, from_bits, to_bits, varying_axes
+from gradreduce.axis import Axis, explicit_sharding, from_bits, to_bits, varying_axes
 from gradreduce.exchange import _gloo
 from gradreduce.exchange._requests import (
     Exchange,
@@ -73,7 +73,8 @@ def plan_buckets(operands: Sequence[Operand], bucket_bytes: int) -> list[list[in
     filling: dict[Any, tuple[list[int], int]] = {}
     for position, (kind, x) in enumerate(operands):
         size = nbytes_of(x)
-        if size >= bucket_bytes:
+        # An array that Explicit axes split cannot be flattened in place.
+        if size >= bucket_bytes or explicit_sharding(x) is not None:
             buckets.append([position])
             continue
         # Joining arrays joins their varying types, so those must match too.

@@ -5,7 +5,7 @@ from typing import Any, Literal
 import jax.numpy as jnp
 
 from gradreduce._checks import refuse_derivative
-from gradreduce.axis import Axis
+from gradreduce.axis import Axis, sharded_like
 from gradreduce.compression._algorithm import Algorithm
 from gradreduce.compression._registry import Compression
 from gradreduce.exchange import Exchange, divide, map_values, sum_exactly, widen
@@ -33,7 +33,9 @@ def _tensors_allreduce(
         return (yield from sum_exactly(leaf, divisor)).astype(rule.dtype), state
     else:
         grad = refuse_derivative(widen(leaf), _NO_DERIVATIVE)
-        total, state = yield from rule.algorithm._sum(grad, state, axis)
+        # Compressors flatten the leaf, which needs it whole.
+        total, state = yield from rule.algorithm._sum(sharded_like(grad, None), state, axis)
+        total = sharded_like(total, leaf)
     return map_values(lambda x: divide(x, divisor).astype(rule.dtype), total), state
 
 

@@ -7,6 +7,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
+from gradreduce.axis import sharded_like
 from gradreduce.exchange import map_values, widen
 from gradreduce.reducer._plan import LeafRule
 from gradreduce.row_tensor import in_range, is_rows, summing_dtype, with_parts
@@ -35,7 +36,9 @@ def share(part: Array | float, total: Array) -> Array:
 def empty_buffer(like: Any, steps: int) -> Any:
     dtype = summing_dtype(like.dtype)
     if not is_rows(like):
-        return jnp.zeros(like.shape, dtype)
+        zeros = jnp.zeros(like.shape, dtype)
+        # Only a traced leaf's sharding is sure to be that of one replica's gradient.
+        return sharded_like(zeros, like) if isinstance(like, jax.core.Tracer) else zeros
     capacity = steps * like.indices.shape[0]
     return with_parts(
         like,
