@@ -1,5 +1,6 @@
 """A sparse gradient: some rows of a table."""
 
+import math
 import operator
 from collections.abc import Sequence
 from typing import Any
@@ -40,6 +41,21 @@ class RowTensor:
     def dtype(self) -> np.dtype[Any]:
         """The dtype of the values."""
         return self.values.dtype
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        """The shape of the whole table."""
+        return self.dense_shape
+
+    @property
+    def ndim(self) -> int:
+        """The number of axes of the whole table."""
+        return len(self.dense_shape)
+
+    @property
+    def size(self) -> int:
+        """The number of elements in the whole table."""
+        return math.prod(self.dense_shape)
 
     def to_dense(self) -> Array:
         """The whole table."""

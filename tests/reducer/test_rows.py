@@ -104,3 +104,12 @@ def test_rows_spoilt_after_construction_are_refused():
         jax.tree.map(lambda x: x * 0.5, rows).to_dense()
     with pytest.raises(ValueError, match="unreplicate"):
         gr.replicate(rows).to_dense()
+
+
+def test_functions_of_a_leaf_see_the_tables_shape():
+    reducer = Reducer(
+        allreduce_filter=lambda _, leaf: (leaf.ndim, leaf.shape) == (2, (20, 1)),
+        compression=lambda _, leaf: "bf16" if leaf.size == 20 else "none",
+    )
+    reduced = run(lambda x: reducer(gr.RowTensor([3], x, (20, 1))), np.float32([[[257]], [[2]]]))
+    assert agreed(reduced).values.ravel().tolist() == [128, 1]
