@@ -42,6 +42,24 @@ def refuse_coupling(
         )
 
 
+def reads_value(optimizer: Any, params: Any, axis_name: AxisName) -> bool:
+    """Whether `optimizer` uses the loss. It may not use `value_fn`, which a window cannot offer."""
+
+    def results(tree: Any, noise: Array) -> tuple[Any, Any]:
+        keywords = {"value": noise, "grad": tree, "value_fn": _refused_value_fn}
+        return _two_updates(optimizer, tree, keywords)
+
+    return _depends_on_noise(results, params, axis_name)
+
+
+def _refused_value_fn(*_: Any, **__: Any) -> Array:
+    raise ValueError(
+        "The optimizer calls value_fn, as a line search does, but with accumulation_steps the "
+        "window's earlier batches are gone. Use accumulation_steps=1, or an optimizer without "
+        "one, such as optax.lbfgs(learning_rate, linesearch=None)."
+    )
+
+
 def _two_updates(optimizer: Any, tree: Any, extra: dict[str, Any]) -> tuple[Any, Any]:
     inner = optax.with_extra_args_support(optimizer)
     state = inner.init(tree)

@@ -19,7 +19,15 @@ from gradreduce.row_tensor import is_rows
 from gradreduce.training._loss_scale import LossScale, LossScaleState, first_scale, next_scale
 from gradreduce.training._optimizer import REDUCED, OptimizerState, ReducingOptimizer
 from gradreduce.training._partition import Frozen, combine
+from gradreduce.training._probes import reads_value
 from gradreduce.training._rowwise import apply_updates
+
+
+class WindowLoss(NamedTuple):
+    """The current window so far, over all replicas."""
+
+    mean: Array
+    weight: Array
 
 
 class TrainState(NamedTuple):
@@ -33,6 +41,7 @@ class TrainState(NamedTuple):
     loss_scale: LossScaleState | None
     step: Array
     weighted: tuple[()] | None = None  # () under a weight_fn: a mark for resizing, with no leaf
+    window_loss: WindowLoss | None = None  # only where the optimizer reads a window's loss
 
 
 class Metrics(NamedTuple):
@@ -62,6 +71,9 @@ class ReplicaStep:
         opt_state = self.optimizer.init(params, grads_like)
         state = TrainState(params, frozen, opt_state, model_state, key, scale, jnp.int32(0))
         state = state._replace(weighted=None if self.weight_fn is None else ())
+        optimizer, reducer = self.optimizer.optimizer, self.optimizer.reducer
+        if reducer.accumulation_steps > 1 and reads_value(optimizer, params, reducer.axis_name):
+            state = state._replace(window_loss=WindowLoss(jnp.zeros(()), jnp.zeros(())))
         # A weak type would harden in the first step, and the second would compile again.
         return jax.tree.map(_strongly_typed, state), None
 
@@ -76,8 +88,13 @@ class ReplicaStep:
             own = loss_fn(mirror(params, axis.names, mean_flag=True), batch)[0]
             return _mean_loss(own, weight, axis)
 
+        value, window_loss = loss, state.window_loss
+        if window_loss is not None:
+            is_first = state.opt_state.reducer.micro_step == 0
+            window_loss = _with_loss(window_loss, is_first, loss, weight, axis)
+            value = window_loss.mean.astype(loss.dtype)
         # Line searches and schedules that watch the loss ask for these.
-        extra = {"value": loss, "grad": REDUCED, "value_fn": value_fn}
+        extra = {"value": value, "grad": REDUCED, "value_fn": value_fn}
         result = self.optimizer.update(grads, state.opt_state, state.params, weight, extra)
         model_state = _average(model_state, weight, axis)
         scale, is_usable = state.loss_scale, jnp.array(True)
@@ -94,6 +111,7 @@ class ReplicaStep:
             ),
             loss_scale=scale,
             step=state.step + 1,
+            window_loss=window_loss,
         )
         shown_scale = jnp.float32(1) if scale is None else scale.scale
         return (state, aux), Metrics(loss, None, result.skipped, shown_scale)
@@ -182,6 +200,17 @@ def _mean_loss(own: Array, weight: Any, axis: Axis) -> Array:
     """The mean over replicas, with a gradient that `mirror` can average."""
     weight = jnp.asarray(1 if weight is None else weight, jnp.float32)
     return axis.sum(weighted(own, share(weight, axis.sum(weight))))
+
+
+def _with_loss(
+    window: WindowLoss, is_first: Array, loss: Array, weight: Any, axis: Axis
+) -> WindowLoss:
+    dtype = window.mean.dtype
+    added = jnp.ones((), dtype) if weight is None else axis.sum(jnp.asarray(weight, dtype))
+    earlier = jnp.where(is_first, 0, window.weight)
+    total = earlier + added
+    mean = weighted(window.mean, share(earlier, total)) + weighted(loss, share(added, total))
+    return WindowLoss(mean.astype(dtype), total)
 
 
 def _newer_if(condition: Array, new: Array, old: Array) -> Array:

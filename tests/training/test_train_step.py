@@ -177,3 +177,24 @@ def test_a_loop_that_reads_no_result_does_not_deadlock():
     for _ in range(500):
         state, _ = step(state, np.ones((128, 256), np.float32))
     assert agreed(state.step) == 500
+
+
+@pytest.mark.parametrize(("weight_fn", "sizes"), [(None, (8, 8)), (len, (8, 24))])
+def test_an_optimizer_reads_the_whole_windows_loss(weight_fn, sizes):
+    def loss(w, x):
+        return jnp.mean((w - x) ** 2)
+
+    polyak = optax.polyak_sgd(100.0)
+    window = [np.full(size, x, np.float32) for size, x in zip(sizes, (5, 1), strict=True)]
+    step = gr.TrainStep(loss, polyak, Reducer(accumulation_steps=2), weight_fn=weight_fn)
+    state, _ = train(step, step.init(0.0), window * 2)
+    w, whole = 0.0, np.concatenate(window)
+    for _ in range(2):
+        w -= np.mean((w - whole) ** 2) / np.mean(2 * (w - whole))
+    assert_close(step.params(state), w, atol=1e-5)
+
+
+def test_a_line_search_is_refused_with_accumulation():
+    step = gr.TrainStep(mlp_loss, optax.lbfgs(), Reducer(accumulation_steps=2))
+    with pytest.raises(ValueError, match="calls value_fn"):
+        step.init(0.0)
