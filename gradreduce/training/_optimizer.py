@@ -115,6 +115,10 @@ class ReducingOptimizer:
             reducer_state = reducer_state._replace(
                 compressor=jax.tree.map(keep, state.reducer.compressor, reducer_state.compressor)
             )
+            # A skipped window is no part of the warm-up. Later ones count, for is_boundary.
+            is_warming = state.reducer.windows < self.reducer.warmup_steps
+            windows = jnp.where(skipped & is_warming, state.reducer.windows, reducer_state.windows)
+            reducer_state = reducer_state._replace(windows=windows)
         always_steps = self.reducer.accumulation_steps == 1 and not self.skips_overflow
         updates, inner = optimize() if always_steps else cond_or_idle(stepped, optimize, rest)
         return Stepped(updates, OptimizerState(reducer_state, inner), stepped, skipped)

@@ -75,3 +75,11 @@ def test_one_replicas_overflow_rolls_everything_back(spoilt, steps):
     state, history = train(step, state, [clean] * steps)
     assert not history[-1].skipped
     assert (step.params(state)["shared"] < before[0]["shared"][0]).all()
+
+
+@pytest.mark.parametrize("steps", [1, 2])
+def test_skipped_windows_do_not_use_up_the_warm_up(steps):
+    reducer = Reducer(compression="2bit", warmup_steps=1, accumulation_steps=steps)
+    step = gr.TrainStep(linear, optax.sgd(1), reducer, loss_scale="dynamic")
+    state, _ = train(step, step.init(0.0), [OVERFLOW] * steps + [CLEAN / 8] * 2 * steps)
+    assert step.params(state) == -0.125  # The second clean window is below the threshold.
