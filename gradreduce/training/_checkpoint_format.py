@@ -23,7 +23,7 @@ from gradreduce.reducer import ReducerState
 from gradreduce.row_tensor import is_rows
 from gradreduce.training._agreement import check_agreement
 from gradreduce.training._replicas import along_devices, dtype_of, local_rows, stack_on
-from gradreduce.training._saved_windows import weighted_sums
+from gradreduce.training._saved_windows import empty_rows, refitted_rows, weighted_sums
 
 VERSION = 1
 
@@ -53,10 +53,11 @@ def shardings_to_read(manifest: dict[str, Any], like: Any) -> dict[str, Sharding
             f"reads up to {VERSION}. Upgrade gradreduce."
         )
     leaves, entries = _leaves(like), manifest["leaves"]
+    refitted = refitted_rows(entries, like)
     for path in [*leaves, *entries]:
         saved = {key: entries[path][key] for key in ("dtype", "shape")} if path in entries else None
         wanted = _type_of(leaves[path]) if path in leaves else None
-        if saved != wanted:
+        if saved != wanted and path not in refitted:
             raise ValueError(
                 f"For state{path} the checkpoint has {saved or 'nothing'} but the state given "
                 f"has {wanted or 'nothing'}. Build it with the model, optimizer and reducer "
@@ -77,13 +78,17 @@ def decode(manifest: dict[str, Any], arrays: dict[str, Any], like: Tree) -> Tree
     count = _replica_count(_leaves(like))
     is_resized = count != manifest["replicas"]
     totals = weighted_sums(manifest["leaves"], arrays, like) if is_resized else set()
+    fillers = empty_rows(manifest["leaves"], arrays, like)
 
     def restored(path: Any, leaf: Any) -> Any:
         key = jax.tree_util.keystr(path)
         entry = manifest["leaves"][key]
-        if entry["array"] is None:
+        if not leaf.size:
             return jnp.copy(leaf)
-        data = arrays[entry["array"]]
+        if key in fillers:
+            data = np.full(leaf.shape[1:], fillers[key], leaf.dtype)
+        else:
+            data = arrays[entry["array"]]
         if entry["per_replica"] and not is_resized:
             offset = cluster.rank() * len(leaf) if _is_local(leaf) else 0
             rows = {index - offset: row for index, row in local_rows(data).items()}

@@ -8,6 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from gradreduce.reducer import ReducerState
+from gradreduce.row_tensor import RowTensor
 from gradreduce.training._replica_step import TrainState
 
 
@@ -31,6 +32,35 @@ def weighted_sums(entries: dict[str, Any], arrays: dict[str, Any], like: Any) ->
                 if jnp.issubdtype(x.dtype, jnp.inexact)
             }
     return paths
+
+
+def refitted_rows(entries: dict[str, Any], like: Any) -> dict[str, tuple[str, int]]:
+    """The leaves of sparse accumulators that were saved with room for another number of ids.
+
+    For each path it gives its reducer state's, and what fills the leaf while a window is empty.
+    """
+    found = {}
+    for prefix, node in _nodes(like, ReducerState):
+        for key, rows in _nodes(node.accumulated, RowTensor):
+            for part, filler in (("indices", rows.dense_shape[0]), ("values", 0)):
+                path, shape = f"{prefix}.accumulated{key}.{part}", getattr(rows, part).shape[1:]
+                saved = tuple(entries[path]["shape"]) if path in entries else shape
+                if saved != shape and saved[1:] == shape[1:]:
+                    found[path] = prefix, filler
+    return found
+
+
+def empty_rows(entries: dict[str, Any], arrays: dict[str, Any], like: Any) -> dict[str, int]:
+    """What fills each of the `refitted_rows`, none of which may have held anything."""
+    fillers = {}
+    for path, (prefix, filler) in refitted_rows(entries, like).items():
+        if jnp.any(arrays[entries[f"{prefix}.micro_step"]["array"]]):
+            raise ValueError(
+                f"state{path} was saved in the middle of a window, with room for another number "
+                f"of ids. Restore with the saved batch shape, and save at the end of a window."
+            )
+        fillers[path] = filler
+    return fillers
 
 
 def _nodes(tree: Any, kind: type) -> Iterator[tuple[str, Any]]:

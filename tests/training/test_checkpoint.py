@@ -149,3 +149,30 @@ def test_a_reducers_own_weighted_window_keeps_its_totals(tmp_path):
     restored = gr.restore_checkpoint(tmp_path, jax.tree.map(np.asarray, init(grads[:2])))
     assert restored.weight.sum() == weights.sum()
     assert restored.accumulated[""].sum() == grads @ weights
+
+
+@pytest.mark.slow
+def test_a_sparse_accumulator_takes_another_size_between_windows(tmp_path):
+    def start(count):
+        step = gr.TrainStep(
+            lambda params, ids: gr.embedding_lookup(params["table"], ids).mean(),
+            optax.sgd(1),
+            Reducer(accumulation_steps=2),
+            rows=lambda ids: {"table": ids},
+            mesh=mesh_of(count),
+        )
+        return step, step.init({"table": np.zeros((6, 1), np.float32)}, example_batch=ids)
+
+    ids = np.arange(4)
+    step, state = start(1)
+    for number in (1, 2):
+        state, _ = step(state, ids)
+        gr.save_checkpoint(tmp_path, state, number)
+    step, like = start(2)
+    like, _ = step(like, ids + 2)  # What `like` holds must not leak in.
+    with pytest.raises(ValueError, match="middle of a window"):
+        gr.restore_checkpoint(tmp_path, like, step=1)
+    state = gr.restore_checkpoint(tmp_path, like)
+    assert (np.asarray(state.opt_state.reducer.accumulated["['table']"].indices) == 6).all()
+    state, _ = train(step, state, [ids] * 2)
+    assert step.params(state)["table"].ravel().tolist() == [-0.5] * 4 + [0] * 2
