@@ -14,7 +14,12 @@ def checked_mask(option: str, mask: Any) -> Any:
     """A copy of `mask` that later changes to the original cannot reach."""
     if mask is None or _is_function(mask):
         return mask
-    return jax.tree.map_with_path(lambda path, x: _as_bool(x, shown(path, option)), mask)
+    # Mapping over gradients leaves a RowTensor of bools, for which its values speak.
+    return jax.tree.map_with_path(
+        lambda path, x: _as_bool(x.values if is_rows(x) else x, shown(path, option)),
+        mask,
+        is_leaf=is_rows,
+    )
 
 
 def mask_reader(option: str, mask: Any, tree: Any, default: bool) -> Callable[[Any, Any], bool]:

@@ -43,6 +43,7 @@ class Plan:
 
     rules: list[LeafRule]
     leaves: list[Any]
+    float0_keys: set[str]  # the paths of integer parameters' gradients
     _structure: Any
     _others: dict[int, Any]
 
@@ -58,9 +59,10 @@ def plan_tree(tree: Any, allreduce_filter: Any, ps_parameters: Any, compression:
     named, structure = jax.tree.flatten_with_path(tree, is_leaf=is_rows)
     is_reduced = mask_reader("allreduce_filter", allreduce_filter, tree, default=True)
     is_served = mask_reader("ps_parameters", ps_parameters, tree, default=False)
-    rules, leaves, others = [], [], {}
+    rules, leaves, others, float0_keys = [], [], {}, set()
     for position, (path, leaf) in enumerate(named):
         if getattr(leaf, "dtype", None) == jax.dtypes.float0:
+            float0_keys.add(jax.tree_util.keystr(path))
             others[position] = leaf
             continue
         if isinstance(leaf, int | float | complex):
@@ -86,7 +88,7 @@ def plan_tree(tree: Any, allreduce_filter: Any, ps_parameters: Any, compression:
         key = jax.tree_util.keystr(path)
         rules.append(LeafRule(key, shape, dtype, is_rows(leaf), is_shared, algorithm))
         leaves.append(leaf)
-    return Plan(rules, leaves, structure, others)
+    return Plan(rules, leaves, float0_keys, structure, others)
 
 
 def _choose(compression: Any, path: Any, leaf: Any) -> Algorithm:

@@ -71,10 +71,11 @@ def check_state(state: ReducerState, plan: Plan, steps: int) -> None:
             "leading axis: in_axes=0 for pmap and vmap, PartitionSpec(axis_name) for shard_map."
         )
     expected = jax.eval_shape(lambda: first_state(plan, steps))
-    # A table given to init as a dense array has an entry that its rows never use.
+    # A table given to init as a dense array has an entry that its rows never use, and so
+    # has an integer parameter.
     unused = {rule.key for rule in plan.rules if rule.is_sparse}
     stray = (state.compressor.keys() - expected.compressor.keys() - unused) | (
-        state.accumulated.keys() - expected.accumulated.keys()
+        state.accumulated.keys() - expected.accumulated.keys() - plan.float0_keys
     )
     if stray:
         _refuse(f"it has an entry for grads{min(stray)}, which this update would not use")

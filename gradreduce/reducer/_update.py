@@ -99,7 +99,7 @@ class Update:
     def _accumulate(
         self, leaves: list[Any], state: ReducerState, weight: Array | None
     ) -> tuple[list[Any], ReducerState]:
-        accumulated = {
+        accumulated = state.accumulated | {
             rule.key: _window.added(
                 state.accumulated[rule.key],
                 _window.weighted(leaf, weight) if weight is not None and rule.is_float else leaf,

@@ -3,7 +3,16 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from jax.sharding import PartitionSpec as P
-from replicas import MODES, agreed, assert_close, mesh_of, normal, run_steps, traced_collectives
+from replicas import (
+    MODES,
+    agreed,
+    assert_close,
+    mesh_of,
+    normal,
+    run,
+    run_steps,
+    traced_collectives,
+)
 
 import gradreduce as gr
 
@@ -97,3 +106,18 @@ def test_compressors_can_be_chosen_by_path():
     reduced, states, _ = run_steps(reducer, {"bias": grads, "kernel": grads})
     assert_close(agreed(reduced), {"bias": np.array([0.75]), "kernel": np.array([0.5])})
     assert list(states.compressor) == ["['kernel']"]
+
+
+@pytest.mark.parametrize("mode", MODES)
+def test_init_may_see_the_integer_behind_a_float0_gradient(mode):
+    reducer, params = Reducer(accumulation_steps=2), {"w": 1.0, "count": np.int32(1)}
+
+    def window(xs):
+        def step(state, x):
+            grads = {"w": x, "count": np.zeros((), jax.dtypes.float0)}
+            reduced, state = reducer.update(grads, state)
+            return state, reduced["w"]
+
+        return jax.lax.scan(step, reducer.init(params), xs)[1]
+
+    assert agreed(run(window, np.float32([[1, 3], [5, 7]]), mode=mode)).tolist() == [0, 4]

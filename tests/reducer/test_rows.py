@@ -113,3 +113,10 @@ def test_functions_of_a_leaf_see_the_tables_shape():
     )
     reduced = run(lambda x: reducer(gr.RowTensor([3], x, (20, 1))), np.float32([[[257]], [[2]]]))
     assert agreed(reduced).values.ravel().tolist() == [128, 1]
+
+
+@pytest.mark.parametrize(("is_shared", "expected"), [(True, [1, 2]), (False, [2])])
+def test_a_mask_may_be_mapped_from_the_gradients(is_shared, expected):
+    grads = {"table": gr.RowTensor(np.int32([[0], [1]]), np.float32([[2], [4]]), (3,))}
+    reducer = Reducer(allreduce_filter=jax.tree.map(lambda _: is_shared, grads))
+    assert run(reducer, grads)["table"].values[0].tolist() == expected
