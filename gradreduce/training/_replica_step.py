@@ -131,7 +131,9 @@ class ReplicaStep:
         if scale is not None:
             unscaled = functools.partial(map_values, lambda x: widen(x) / scale)
             grads = jax.tree.map(unscaled, grads, is_leaf=is_rows)
-        return grads, outputs
+        # For a complex parameter, the loss rises along the conjugate of what JAX returns.
+        conjugated = functools.partial(map_values, jnp.conj)
+        return jax.tree.map(conjugated, grads, is_leaf=is_rows), outputs
 
     def _loss(self, state: TrainState, axis: Axis, params: Any, batch: Any) -> tuple[Any, Any, Any]:
         """Calls the user's loss, and returns `(loss, model_state, aux)` whatever its form."""

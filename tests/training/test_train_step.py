@@ -198,3 +198,9 @@ def test_a_line_search_is_refused_with_accumulation():
     step = gr.TrainStep(mlp_loss, optax.lbfgs(), Reducer(accumulation_steps=2))
     with pytest.raises(ValueError, match="calls value_fn"):
         step.init(0.0)
+
+
+def test_complex_parameters_descend():
+    step = gr.TrainStep(lambda z, x: jnp.mean(jnp.abs(z - x) ** 2), optax.sgd(0.25))
+    state, _ = step(step.init(0j), np.full(8, 2 + 4j, np.complex64))
+    assert complex(step.params(state)) == pytest.approx(1 + 2j)
