@@ -57,8 +57,9 @@ def DistributedOptimizer(
             grads = densify(grads)  # init saw the parameters, so the buffers are dense
         # Not in init, which does not know the keywords that the optimizer needs.
         refuse_coupling(optimizer, core.reducer, grads, extra)
-        result = core.update(grads, state, params, weight, extra)
-        return result.updates, result.state
+        keys = _unwrapped_keys(state.reducer, grads)
+        result = core.update(grads, _rekeyed(state, keys), params, weight, extra)
+        return result.updates, _rekeyed(result.state, {new: old for old, new in keys.items()})
 
     return _DistributedTransformation(lambda params: core.init(params, params), update)
 
@@ -135,3 +136,20 @@ REDUCED = object()
 
 def _in_dtype_of(grad: Any, param: Array) -> Any:
     return map_values(lambda x: x.astype(param.dtype), grad)
+
+
+def _unwrapped_keys(state: ReducerState, grads: Any) -> dict[str, str]:
+    """`nnx.Optimizer` gives init Variables, whose paths end in `.value`, and update bare arrays."""
+    named = jax.tree.leaves_with_path(grads, is_leaf=is_rows)
+    paths = {jax.tree_util.keystr(path) for path, _ in named}
+    stray = {*state.compressor, *state.accumulated} - paths
+    return {f"{path}.value": path for path in paths if f"{path}.value" in stray}
+
+
+def _rekeyed(state: OptimizerState, keys: dict[str, str]) -> OptimizerState:
+    compressor, accumulated = (
+        {keys.get(key, key): entry for key, entry in entries.items()}
+        for entries in (state.reducer.compressor, state.reducer.accumulated)
+    )
+    reducer = state.reducer._replace(compressor=compressor, accumulated=accumulated)
+    return state._replace(reducer=reducer)

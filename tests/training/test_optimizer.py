@@ -115,3 +115,22 @@ def test_an_optimizer_may_mix_leaves_through_a_collective(mode):
 
     inner = optax.GradientTransformationExtraArgs(lambda _: (), update)
     assert agreed(shared_update(inner, mode=mode, gain=8)) == 6
+
+
+def test_nnx_optimizer_carries_the_reducers_state():
+    nnx = pytest.importorskip("flax.nnx")
+    model = nnx.Linear(1, 1, use_bias=False, kernel_init=nnx.initializers.zeros, rngs=nnx.Rngs(0))
+    reducer = Reducer(compression="2bit", accumulation_steps=2)
+    optimizer = nnx.Optimizer(model, gr.DistributedOptimizer(optax.sgd(1), reducer), wrt=nnx.Param)
+    graph, start = nnx.split((model, optimizer))
+
+    def train(x):
+        def step(state, _):
+            model, optimizer = nnx.merge(graph, state)
+            optimizer.update(model, nnx.grad(lambda model: model(x).sum())(model))
+            return nnx.state((model, optimizer)), model.kernel[0, 0]
+
+        return jax.lax.scan(step, start, length=4)[1]
+
+    kernels = run(train, np.full((2, 1), 0.375, np.float32), mode="pmap")
+    assert agreed(kernels).tolist() == [0, 0, 0, -0.5]
