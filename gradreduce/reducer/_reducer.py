@@ -12,7 +12,7 @@ import numpy as np
 from jax import Array
 
 from gradreduce._checks import refuse_replicated, refuse_summed, whole_number
-from gradreduce.axis import Axis, AxisName, Tree, axis_names
+from gradreduce.axis import Axis, AxisName, Tree, axis_names, sharded_like
 from gradreduce.bprop._mirrors import is_differentiable, with_backward_rule
 from gradreduce.compression._registry import Compression, is_chooser, resolve
 from gradreduce.exchange import DEFAULT_BUCKET_BYTES
@@ -194,7 +194,11 @@ class DistributedGradReducer:
 
     def _update(self, plan: Plan, state: ReducerState, weight: Any) -> tuple[Any, ReducerState]:
         axis = Axis.bind(self.axis_name)
-        leaves = jax.tree.map(jnp.asarray, plan.leaves)
+        leaves = [
+            # Rows are joined and scattered, which needs them whole along Explicit axes.
+            jax.tree.map(lambda x: sharded_like(x, None), leaf) if rule.is_sparse else leaf
+            for rule, leaf in zip(plan.rules, jax.tree.map(jnp.asarray, plan.leaves), strict=True)
+        ]
         for rule, leaf in zip(plan.rules, leaves, strict=True):
             if rule.is_float:
                 refuse_summed(leaf, rule.name, axis)

@@ -12,7 +12,7 @@ import gradreduce as gr
     [
         {},
         {"accumulation_steps": 2},
-        {"compression": "2bit"},
+        pytest.param({"compression": "2bit"}, marks=pytest.mark.slow),
         *(
             pytest.param(
                 {"compression": name, "accumulation_steps": 2, "warmup_steps": 1},
@@ -42,3 +42,14 @@ def test_leaves_may_be_sharded_over_an_explicit_axis(options):
         reduced = jax.jit(mapped)(jax.device_put(grads, P("data", "model")))
     assert reduced["a"].sharding.spec == P(None, "model")
     assert_close(reduced, jax.tree.map(lambda x: np.asarray(x)[0], expected), atol=2e-3)
+
+
+def test_sharded_rows_come_back_whole():
+    def reduce(values):
+        ids = jax.lax.axis_index("data")[None]
+        return gr.DistributedGradReducer()(gr.RowTensor(ids, values, (4, 2))).to_dense()
+
+    values = normal(0, 4, 2)
+    with jax.set_mesh(jax.make_mesh((4, 2), ("data", "model"))):
+        mapped = jax.shard_map(reduce, in_specs=P("data"), out_specs=P(), axis_names={"data"})
+        assert_close(jax.jit(mapped)(jax.device_put(values, P("data", "model"))), values / 4)
