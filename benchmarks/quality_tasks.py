@@ -62,7 +62,7 @@ def digits(optimizer: str, steps: int = 1000, held_out: int = 500) -> Task:
     )
 
 
-def text(steps: int = 1000, width: int = 96, layers: int = 2, context: int = 32) -> Task:
+def text(optimizer: str, steps: int, width: int = 64, layers: int = 2, context: int = 32) -> Task:
     """A byte-level transformer on the Python language reference, every tenth page held out."""
     # Topics repeat each other's paragraphs, which would leak into the held-out part.
     paragraphs = dict.fromkeys(part for page in topics.values() for part in page.split("\n\n"))
@@ -95,5 +95,11 @@ def text(steps: int = 1000, width: int = 96, layers: int = 2, context: int = 32)
     def batch(rng: Generator) -> Any:
         return training[rng.integers(0, len(training) - context, (16, 1)) + np.arange(context + 1)]
 
-    schedule = optax.warmup_cosine_decay_schedule(0, 3e-3, steps // 20, steps)
-    return Task(steps, optax.adam(schedule), init, batch, loss, lambda p: loss(p, held_out))
+    def schedule(peak: float) -> optax.Schedule:
+        return optax.warmup_cosine_decay_schedule(0, peak, steps // 20, steps)
+
+    optimizers = {
+        "momentum": optax.chain(optax.clip_by_global_norm(1), optax.sgd(schedule(0.7), 0.5)),
+        "adam": optax.adam(schedule(3e-3)),
+    }
+    return Task(steps, optimizers[optimizer], init, batch, loss, lambda p: loss(p, held_out))

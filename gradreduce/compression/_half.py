@@ -55,8 +55,10 @@ class Half(Compressor, Algorithm):
         return tensor.astype(ctx)
 
     def _sum(self, grad: Array, state: Any, axis: Axis) -> Exchange[tuple[Array, Any]]:
-        cast = yield from self._fitted_cast(grad, terms=axis.size)
         layout = block_layout(grad.size, axis.size, longest=1, multiple=1)
+        if layout.shards > 2 * grad.size:  # the shards would be mostly padding
+            return (yield from sum_exactly(grad)), state
+        cast = yield from self._fitted_cast(grad, terms=axis.size)
         return (yield from sum_blocks([grad], cast, cast, layout, axis)).total, state
 
     def _sum_table(self, table: Array, axis: Axis) -> Exchange[Array]:

@@ -8,11 +8,10 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from gradreduce.compression._block_sums import SLABS, Blocks
+from gradreduce.compression._patterns import TINY
 from gradreduce.compression._rounding import Rounding
 from gradreduce.compression._scaled_blocks import ScaledBlocks
 from gradreduce.exchange import computed_once
-
-_TINY = 2.0**-126
 
 
 class _Signs:
@@ -21,7 +20,7 @@ class _Signs:
     def encode(self, blocks: Blocks) -> tuple[Array, Array]:
         slabs = blocks.slabs()
         parts = computed_once(_root_mean_square(slabs))
-        largest = jnp.maximum(jnp.max(parts, axis=-2, keepdims=True), _TINY)
+        largest = jnp.maximum(jnp.max(parts, axis=-2, keepdims=True), TINY)
         squares = SLABS * jnp.sum((parts / largest) ** 2, axis=-2, keepdims=True)
         scales = largest * jnp.sqrt(squares / jnp.maximum(blocks.live, 1))
         return _packed([x < 0 for x in slabs]), computed_once(scales)
@@ -60,7 +59,7 @@ class OneBit(ScaledBlocks):
 def _root_mean_square(slabs: list[Array]) -> Array:
     # Squares leave float32's range long before the values do.
     slabs = [jnp.abs(x) for x in slabs]
-    largest = jnp.clip(functools.reduce(jnp.maximum, slabs), _TINY, 1 / _TINY)
+    largest = jnp.clip(functools.reduce(jnp.maximum, slabs), TINY, 1 / TINY)
     inverse = 1 / largest
     squares = functools.reduce(operator.add, [(x * inverse) ** 2 for x in slabs])
     return largest * jnp.sqrt(squares / len(slabs))

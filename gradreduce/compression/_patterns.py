@@ -10,6 +10,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
+TINY = 2.0**-126  # the smallest normal float32
 _MOST_UNROLLED = 4
 
 

@@ -7,9 +7,8 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from gradreduce.compression._block_sums import Blocks
+from gradreduce.compression._patterns import TINY
 from gradreduce.exchange import computed_once
-
-_TINY = 2.0**-126
 
 
 @dataclass(frozen=True)
@@ -27,7 +26,7 @@ class Rounding:
         # XLA:CPU's fast reduction can drop a NaN, but not an infinity.
         largest = computed_once(jnp.where(jnp.isnan(largest), jnp.inf, largest))
         steps = jnp.max(largest, axis=-2, keepdims=True) / self._zero_code
-        scaled = blocks.values() * computed_once(jnp.where(steps >= _TINY, 1 / steps, 0))
+        scaled = blocks.values() * computed_once(jnp.where(steps >= TINY, 1 / steps, 0))
         # Adding 2**23 rounds to an integer in the low bits, which is faster than a cast.
         rounded = lax.bitcast_convert_type(scaled + (2**23 + self._zero_code), jnp.uint32)
         return computed_once(rounded.astype(jnp.uint8)), steps

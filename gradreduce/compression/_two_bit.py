@@ -15,11 +15,17 @@ from gradreduce._checks import is_finite_number
 from gradreduce.axis import Axis
 from gradreduce.compression._algorithm import ErrorFeedback, Outcome
 from gradreduce.compression._code_sums import CodeSums
-from gradreduce.compression.kernels.two_bit_xla import Level, any_not_finite, unsent, word_count
+from gradreduce.compression._patterns import TINY
+from gradreduce.compression.kernels.two_bit_xla import (
+    Level,
+    any_not_finite,
+    corrected,
+    unsent,
+    word_count,
+)
 from gradreduce.exchange import Exchange, Gather, Max, Sum
 
-_FLOAT32 = np.finfo(np.float32)
-_TINY, _HUGE = float(_FLOAT32.tiny), float(_FLOAT32.max)
+_HUGE = float(np.finfo(np.float32).max)
 
 
 @dataclass(frozen=True, init=False, repr=False)
@@ -106,10 +112,10 @@ class TwoBit(ErrorFeedback):
             )
         return -self.threshold, self.threshold
 
-    def _levels(self, corrected: Array, axis: Axis) -> Exchange[tuple[Level, Level]]:
+    def _levels(self, wanted: Array, axis: Axis) -> Exchange[tuple[Level, Level]]:
         if self.threshold != "auto":
             return self._fixed_levels()
-        level = yield from _agreed_threshold(corrected, axis)
+        level = yield from _agreed_threshold(wanted, axis)
         return -level, level
 
     def _send(self, grad: Array, state: dict[str, Array], axis: Axis) -> Exchange[Outcome]:
@@ -128,7 +134,7 @@ class TwoBit(ErrorFeedback):
         def next_state() -> dict[str, Array]:
             if self.implementation == "pallas":
                 return {"residual": residual}
-            return {"residual": unsent(grad + state["residual"], neg, pos)}
+            return {"residual": unsent(corrected(grad, state["residual"]), neg, pos)}
 
         return Outcome(total.reshape(grad.shape), next_state, finite)
 
@@ -137,23 +143,21 @@ class TwoBit(ErrorFeedback):
         return f"TwoBit({', '.join(f'{name}={value!r}' for name, value in shown.items())})"
 
 
-def _agreed_threshold(corrected: Array, axis: Axis) -> Exchange[Array]:
+def _agreed_threshold(wanted: Array, axis: Axis) -> Exchange[Array]:
     """The mean magnitude over all replicas, with each value weighted by its own magnitude.
 
     That is about 1.25 standard deviations of a normal gradient, and unlike a plain mean it is
     not dragged down by the zeros of a sparse one.
     """
-    magnitudes = jnp.abs(corrected)
-    squares, sizes = yield Sum((jnp.mean(magnitudes**2), jnp.mean(magnitudes)))
-    mean = sizes / axis.size
-    # Squares leave float32's range long before the values do.
-    weighted = jnp.where(jnp.isfinite(squares), squares / sizes, mean)
-    level = jnp.fmax(weighted, mean)
-    return jnp.where(jnp.isfinite(level), jnp.maximum(level, _TINY), _HUGE / 2 / axis.size)
+    magnitudes = jnp.abs(wanted)
+    total = yield Sum(jnp.mean(magnitudes))
+    # Dividing first, as squares would leave float32's range long before the values do.
+    level = yield Sum(jnp.mean(magnitudes * (magnitudes / jnp.maximum(total, TINY))))
+    return jnp.where(jnp.isfinite(level), jnp.maximum(level, TINY), _HUGE / 2 / axis.size)
 
 
 def _checked(name: str, value: Any, sign: int) -> float:
-    if not is_finite_number(value) or not _TINY <= sign * float(value) <= _HUGE:
+    if not is_finite_number(value) or not TINY <= sign * float(value) <= _HUGE:
         wanted = "positive" if sign > 0 else "negative"
         raise ValueError(
             f"{name} must be a {wanted} number that float32 can hold, such as {sign * 0.5}; "

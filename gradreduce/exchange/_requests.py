@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from typing import Any, TypeAlias, TypeVar
 
 import jax
+import jax.numpy as jnp
 
 Result = TypeVar("Result")
 
@@ -19,6 +20,9 @@ class Request:
 
     arrays: Any
 
+    def nbytes(self) -> int:
+        return nbytes_of(self.arrays)
+
     @staticmethod
     def cost(nbytes: float, replicas: int) -> float:
         """The bytes that one replica sends for an operand of `nbytes`."""
@@ -27,6 +31,15 @@ class Request:
 
 class Sum(Request):
     """The sum over replicas, in the array's own dtype."""
+
+    def nbytes(self) -> int:
+        # XLA:CPU sums bfloat16 as float32 and float8 as float16, and sends them so.
+        widened = [
+            x
+            for x in jax.tree.leaves(self.arrays)
+            if jnp.dtype(x.dtype).name.startswith(("bfloat", "float8"))
+        ]
+        return super().nbytes() + (nbytes_of(widened) if jax.default_backend() == "cpu" else 0)
 
     @staticmethod
     def cost(nbytes: float, replicas: int) -> float:
@@ -68,5 +81,5 @@ def metered(exchange: Exchange[Any], replicas: int) -> Exchange[float]:
         except StopIteration:
             return sent
         for request in jax.tree.leaves(requests):
-            sent += request.cost(nbytes_of(request.arrays), replicas)
+            sent += request.cost(request.nbytes(), replicas)
         reply = yield requests

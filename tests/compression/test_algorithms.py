@@ -175,3 +175,17 @@ def test_faulty_compressors_are_refused(compress, decompress, message):
     faulty = type("Faulty", (gr.Compressor,), methods)
     with pytest.raises((TypeError, ValueError), match=message):
         run(Reducer(compression=faulty), normal(0, 2, 2, 2))
+
+
+def test_two_bit_loses_nothing_when_the_gradient_is_made_in_the_same_loop():
+    a, b = np.float32(np.random.default_rng(0).random((2, 4096))) * np.float32([[3], [1]])
+    compressor, residual = TwoBit(0.5), 0.5 - a * b  # so that every sum is at the threshold
+    packed, left = jax.jit(lambda a, b, r: compressor.quantize(a * b, r))(a, b, residual)
+    assert_close(compressor.dequantize(packed, 4096) + left, np.full(4096, 0.5))
+
+
+@pytest.mark.parametrize("size", [1e-25, 1e25])
+def test_the_automatic_threshold_reaches_a_lone_value_of_any_size(size):
+    grads = np.zeros((2, 500), np.float32)
+    grads[:, 7] = size, 3 * size
+    assert_close(first_step(TwoBit("auto"), grads)[7] / size, 2.5 / 2)

@@ -73,3 +73,18 @@ def test_the_report_prints_as_a_table():
     assert lines[-2].startswith("5 more")
     assert lines[-1].split()[-3:] == ["25,000", "50,000", "2.0x"]
     assert "&lt;w0&gt;" in traffic._repr_html_()
+
+
+def test_sixteen_bits_do_not_inflate_a_scalar():
+    assert Reducer(compression="fp16").traffic(jnp.ones(()), 64).saving == 1
+
+
+def test_a_summable_bfloat16_payload_saves_nothing_on_a_cpu():
+    class Cast(gr.Compressor):
+        summable = True
+        compress = staticmethod(gr.Compression.bf16.compress)
+        decompress = staticmethod(gr.Compression.bf16.decompress)
+
+    reducer = Reducer(compression=Cast)
+    assert ("all-reduce", "f32", 1000) in collectives(reducer, jnp.ones((2, 1000)))
+    assert reducer.traffic(jnp.ones(1000), 2).saving == pytest.approx(1, abs=0.01)

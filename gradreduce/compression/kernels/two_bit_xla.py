@@ -24,15 +24,21 @@ def quantize(grad: Array, residual: Array, neg: Level, pos: Level) -> tuple[Arra
     """The packed codes and the next residual. Where the sum is not finite the residual stays."""
     words = word_count(grad.size)
     grads, residuals = (padded_rows(x, CODES_PER_WORD, words) for x in (grad, residual))
-    packed = _codes(grads[0] + residuals[0], neg, pos)
+    packed = _codes(corrected(grads[0], residuals[0]), neg, pos)
     for slab in range(1, CODES_PER_WORD):
-        packed |= _codes(grads[slab] + residuals[slab], neg, pos) << (2 * slab)
+        packed |= _codes(corrected(grads[slab], residuals[slab]), neg, pos) << (2 * slab)
 
     # Always false. Reading `packed` orders the update after the packing, so that XLA can write
     # over a donated residual instead of copying it first.
     never = lax.population_count(packed[0]) > 32 if words else False
-    total = grad + residual
+    total = corrected(grad, residual)
     return packed, jnp.where(never | ~_is_finite(total), residual, unsent(total, neg, pos))
+
+
+def corrected(grad: Array, residual: Array) -> Array:
+    """Their sum, rounded alike in every loop that compares it with a threshold."""
+    # Without the select, some loops would fuse the product that made `grad` into the sum.
+    return jnp.where(jnp.isnan(grad), jnp.inf, grad) + residual
 
 
 def unsent(total: Array, neg: Level, pos: Level) -> Array:
