@@ -24,7 +24,7 @@ class Classifier(nnx.Module):
     def __init__(self, rngs: nnx.Rngs) -> None:
         self.hidden = nnx.Linear(64, 128, use_bias=False, rngs=rngs)
         self.norm = nnx.BatchNorm(128, momentum=0.9, rngs=rngs)
-        self.dropout = nnx.Dropout(0.2)  # Its key comes with each call, so replicas can differ.
+        self.dropout = nnx.Dropout(0.2)  # Its key comes with each call.
         self.output = nnx.Linear(128, 10, rngs=rngs)
 
     def __call__(self, images: Array, rngs: nnx.Rngs | None = None) -> Array:

@@ -30,7 +30,7 @@ def measure(shapes: Shapes, compressors: Mapping[str, Any], rounds: int) -> list
     grads = random_gradients(shapes)
     like = [jax.ShapeDtypeStruct(shape, jnp.float32) for shape in shapes]
     baseline = plain_mean(grads)
-    results, baseline_times = {}, []
+    found, baseline_times = [], []
     # One at a time, each beside the baseline, so that only one set of residuals is in memory.
     for name, compressor in compressors.items():
         reducer = DistributedGradReducer(AXIS, compression=compressor)
@@ -38,11 +38,11 @@ def measure(shapes: Shapes, compressors: Mapping[str, Any], rounds: int) -> list
         error = _relative_error(update()[0], baseline())
         times = median_ms({BASELINE: baseline, name: update}, rounds, warmup=3)
         traffic = reducer.traffic(like, jax.device_count())
-        speedup = times[BASELINE] / times[name]
-        results[name] = Measurement(name, times[name], speedup, traffic.bytes_per_step, error)
+        found.append((name, times[name], traffic.bytes_per_step, error))
         baseline_times.append(times[BASELINE])
-    dense = traffic.uncompressed_bytes_per_step
-    return [Measurement(BASELINE, float(np.median(baseline_times)), 1, dense, 0), *results.values()]
+    plain = float(np.median(baseline_times))
+    found.insert(0, (BASELINE, plain, traffic.uncompressed_bytes_per_step, 0))
+    return [Measurement(name, time, plain / time, sent, error) for name, time, sent, error in found]
 
 
 def _relative_error(reduced: list[Array], exact: list[Array]) -> float:

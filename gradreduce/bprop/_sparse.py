@@ -22,6 +22,8 @@ def embedding_lookup(table: Any, ids: Any) -> Array:
     An id that is negative, too large or not declared gives a row of NaN and a NaN gradient, even
     if the row is masked out later. Replace padding with a real id before the lookup.
     """
+    if hasattr(table, "get_value"):  # a Flax NNX Variable
+        table = table.get_value()
     if isinstance(table, SparseTable):
         return table.lookup(ids)
     table = jnp.asarray(table)

@@ -76,7 +76,11 @@ class SparseTable:
             self._refuse_dense_use()
         raise AttributeError(name)
 
-    __array__ = __jax_array__ = __getitem__ = __neg__ = __abs__ = _refuse_dense_use
+    def __getitem__(self, index: Any) -> "SparseTable":
+        # `variable[...]` is how Flax NNX reads a parameter.
+        return self if index is Ellipsis else self._refuse_dense_use()
+
+    __array__ = __jax_array__ = __neg__ = __abs__ = _refuse_dense_use
     __add__ = __radd__ = __sub__ = __rsub__ = __mul__ = __rmul__ = _refuse_dense_use
     __matmul__ = __rmatmul__ = __truediv__ = __pow__ = _refuse_dense_use
 

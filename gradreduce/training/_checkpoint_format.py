@@ -55,13 +55,12 @@ def shardings_to_read(manifest: dict[str, Any], like: Any) -> dict[str, Sharding
     leaves, entries = _leaves(like), manifest["leaves"]
     refitted = refitted_rows(entries, like)
     for path in [*leaves, *entries]:
-        saved = {key: entries[path][key] for key in ("dtype", "shape")} if path in entries else None
-        wanted = _type_of(leaves[path]) if path in leaves else None
+        saved = _described(entries.get(path))
+        wanted = _described(_type_of(leaves[path]) if path in leaves else None)
         if saved != wanted and path not in refitted:
             raise ValueError(
-                f"For state{path} the checkpoint has {saved or 'nothing'} but the state given "
-                f"has {wanted or 'nothing'}. Build it with the model, optimizer and reducer "
-                f"settings that were saved."
+                f"state{path} is {saved} in the checkpoint and {wanted} in the state given. Pass "
+                f"a whole state, built with the model, optimizer and reducer that were saved."
             )
     is_resized = _replica_count(leaves) != manifest["replicas"]
     if is_resized:
@@ -128,6 +127,10 @@ def _leaves(state: Any) -> dict[str, Any]:
 
 def _type_of(leaf: Any) -> dict[str, Any]:
     return {"dtype": str(dtype_of(leaf)), "shape": list(leaf.shape[1:])}
+
+
+def _described(entry: dict[str, Any] | None) -> str:
+    return "missing" if entry is None else f"{entry['dtype']}{entry['shape']}"
 
 
 def _digest(row: NDArray[Any]) -> str:

@@ -13,10 +13,10 @@ from gradreduce.axis import Axis
 from gradreduce.bprop import mirror
 from gradreduce.bprop._sparse import Rows, sparse_value_and_grad
 from gradreduce.exchange import map_values, widen
-from gradreduce.reducer import DistributedGradReducer
 from gradreduce.reducer._window import share, weighted
 from gradreduce.row_tensor import is_rows
 from gradreduce.training._loss_scale import LossScale, LossScaleState, first_scale, next_scale
+from gradreduce.training._model_state import average, check_returned, own_copy
 from gradreduce.training._optimizer import REDUCED, OptimizerState, ReducingOptimizer
 from gradreduce.training._partition import Frozen, combine
 from gradreduce.training._probes import reads_value
@@ -82,7 +82,7 @@ class ReplicaStep:
         loss_fn = functools.partial(self._loss, state, axis)
         weight = None if self.weight_fn is None else self.weight_fn(batch)
         grads, (own_loss, model_state, aux) = self._gradient(loss_fn, state, batch)
-        loss = _average(widen(own_loss), weight, axis)
+        loss = average(widen(own_loss), weight, axis)
 
         def value_fn(params: Any) -> Array:
             own = loss_fn(mirror(params, axis.names, mean_flag=True), batch)[0]
@@ -96,7 +96,7 @@ class ReplicaStep:
         # Line searches and schedules that watch the loss ask for these.
         extra = {"value": value, "grad": REDUCED, "value_fn": value_fn}
         result = self.optimizer.update(grads, state.opt_state, state.params, weight, extra)
-        model_state = _average(model_state, weight, axis)
+        model_state = average(model_state, weight, axis)
         scale, is_usable = state.loss_scale, jnp.array(True)
         if self.loss_scale is not None and scale is not None:
             scale = next_scale(self.loss_scale, scale, result.stepped, result.skipped)
@@ -143,15 +143,14 @@ class ReplicaStep:
             keywords["key"] = jax.random.fold_in(step_key, axis.index())
         parts = ["loss"]
         if state.model_state is not None:
-            # A copy of the containers, as a loss may update them in place.
-            keywords["model_state"] = jax.tree.map(lambda x: x, state.model_state)
+            keywords["model_state"] = own_copy(state.model_state, axis)
             parts.append("new_model_state")
         if self.has_aux:
             parts.append("aux")
         result = self.loss_fn(combine(params, state.frozen), batch, **keywords)
         outputs = dict(zip(parts, _checked_outputs(result, parts), strict=True))
         model_state = outputs.get("new_model_state")
-        _check_model_state(model_state, state.model_state)
+        check_returned(model_state, state.model_state)
         return jnp.asarray(outputs["loss"]), model_state, outputs.get("aux")
 
 
@@ -167,35 +166,6 @@ def _checked_outputs(result: Any, parts: list[str]) -> tuple[Any, ...]:
             f"The loss must be a scalar, but has shape {jnp.shape(outputs[0])}. Take its mean."
         )
     return outputs
-
-
-def _check_model_state(new: Any, old: Any) -> None:
-    def layout(tree: Any) -> Any:
-        return jax.tree.structure(tree), [jnp.shape(x) for x in jax.tree.leaves(tree)]
-
-    if layout(new) != layout(old):
-        raise TypeError(
-            f"The loss must return model state with the structure and shapes it was given, "
-            f"{layout(old)}, but returned {layout(new)}."
-        )
-
-
-def _average(tree: Any, weight: Any, axis: Axis) -> Any:
-    """Floats are averaged by weight, and integers plainly. Keys and flags are replica 0's."""
-    leaves, structure = jax.tree.flatten(jax.tree.map(jnp.asarray, tree))
-
-    def only(kind: Any) -> list[Any]:
-        return [x if jnp.issubdtype(x.dtype, kind) else None for x in leaves]
-
-    reducer = DistributedGradReducer(axis.names)
-    floats, integers = reducer(only(jnp.inexact), weight), reducer(only(jnp.integer))
-    return jax.tree.unflatten(
-        structure,
-        [
-            mean if mean is not None else whole if whole is not None else axis.broadcast(x, 0)
-            for x, mean, whole in zip(leaves, floats, integers, strict=True)
-        ],
-    )
 
 
 def _mean_loss(own: Array, weight: Any, axis: Axis) -> Array:

@@ -81,7 +81,7 @@ def test_any_replicated_tree_can_be_saved(tmp_path, monkeypatch):
         gr.save_checkpoint("run", state, 10)
     with pytest.raises(ValueError, match="cannot be merged"):
         gr.restore_checkpoint("run", jax.tree.map(lambda x: x[:2], state))
-    with pytest.raises(ValueError, match=r"For state\['new'\] the checkpoint has nothing"):
+    with pytest.raises(ValueError, match=r"state\['new'\] is missing in the checkpoint"):
         gr.restore_checkpoint("run", {**state, "new": np.ones(8, np.float32)})
     with pytest.raises(ValueError, match=r"gr\.replicate"):
         gr.save_checkpoint("run", {**state, "step": 3}, 11)

@@ -142,7 +142,7 @@ BAD_USE = {
     "must be a scalar": lambda: one_step(mlp_errors),
     r"must return \(loss, aux\)": lambda: one_step(has_aux=True),
     "has_aux=True": lambda: one_step(lambda *args: (mlp_loss(*args), 1)),
-    "structure and shapes it was given": lambda: one_step(
+    r"model_state\['a'\] went from \(\) to missing": lambda: one_step(
         lambda *args, model_state: (mlp_loss(*args), {}), start={"model_state": {"a": 1.0}}
     ),
     r"mixes leaves.*params\['bias'\]": lambda: one_step(
