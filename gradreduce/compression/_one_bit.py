@@ -7,6 +7,7 @@ from dataclasses import dataclass
 import jax.numpy as jnp
 from jax import Array, lax
 
+from gradreduce.axis import from_bits, to_bits
 from gradreduce.compression._block_sums import SLABS, Blocks
 from gradreduce.compression._patterns import TINY
 from gradreduce.compression._rounding import Rounding
@@ -19,11 +20,14 @@ class _Signs:
 
     def encode(self, blocks: Blocks) -> tuple[Array, Array]:
         slabs = blocks.slabs()
-        parts = computed_once(_root_mean_square(slabs))
+        # One word holds both results, as XLA:CPU would make a pass over the leaf for each.
+        sizes = to_bits(_root_mean_square(slabs).astype(jnp.bfloat16)).astype(jnp.uint32) << 16
+        both = computed_once(sizes | _packed([x < 0 for x in slabs]))
+        parts = from_bits(both >> 16 << 16, jnp.float32)
         largest = jnp.maximum(jnp.max(parts, axis=-2, keepdims=True), TINY)
         squares = SLABS * jnp.sum((parts / largest) ** 2, axis=-2, keepdims=True)
         scales = largest * jnp.sqrt(squares / jnp.maximum(blocks.live, 1))
-        return _packed([x < 0 for x in slabs]), computed_once(scales)
+        return both.astype(jnp.uint16), computed_once(scales)
 
     def decode(self, payload: tuple[Array, Array]) -> Array:
         words, scales = payload
@@ -36,7 +40,8 @@ class _PackedRounding(Rounding):
     def encode(self, blocks: Blocks) -> tuple[Array, Array]:
         codes, steps = super().encode(blocks)
         planes = codes[..., None, :, :] >> jnp.arange(self.bits, dtype=jnp.uint8)[:, None, None]
-        return _packed(jnp.split(planes & 1 == 1, SLABS, axis=-2)), steps
+        words = _packed(jnp.split(planes & 1 == 1, SLABS, axis=-2))
+        return computed_once(words.astype(jnp.uint16)), steps
 
     def decode(self, payload: tuple[Array, Array]) -> Array:
         words, steps = payload
@@ -66,8 +71,8 @@ def _root_mean_square(slabs: list[Array]) -> Array:
 
 
 def _packed(slabs: list[Array]) -> Array:
-    bits = [jnp.where(is_set, jnp.uint16(1 << bit), 0) for bit, is_set in enumerate(slabs)]
-    return computed_once(functools.reduce(operator.or_, bits))
+    bits = [jnp.where(is_set, jnp.uint32(1 << bit), 0) for bit, is_set in enumerate(slabs)]
+    return functools.reduce(operator.or_, bits)
 
 
 def _unpacked(words: Array) -> Array:

@@ -10,6 +10,7 @@ from jax import Array, lax
 
 from gradreduce.axis import Axis, explicit_sharding, from_bits, to_bits, varying_axes
 from gradreduce.exchange import _gloo
+from gradreduce.exchange._fence import ordered
 from gradreduce.exchange._requests import (
     Exchange,
     Gather,
@@ -56,10 +57,9 @@ def _serve(requests: Any, axis: Axis, bucket_bytes: int) -> Any:
     last_large = None
     for bucket in plan_buckets(on_wire, bucket_bytes):
         kind, arrays = on_wire[bucket[0]][0], [on_wire[position][1] for position in bucket]
-        if _gloo.is_best_alone(arrays[0], axis):
+        if _gloo.is_best_alone(nbytes_of(arrays), axis):
             if last_large is not None:
-                # Ordered, they cannot be merged.
-                arrays, served[last_large] = lax.optimization_barrier((arrays, served[last_large]))
+                arrays[0], served[last_large] = ordered(arrays[0], after=served[last_large])
             last_large = bucket[0]
         served.update(zip(bucket, _fused(kind, arrays, axis), strict=True))
     answers = (from_bits(served[i], x.dtype) for i, (_, x) in enumerate(operands))

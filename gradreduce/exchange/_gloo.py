@@ -7,12 +7,12 @@ from jax import Array, lax
 from gradreduce.axis import Axis
 from gradreduce.exchange._fence import computed_once
 
-_SMALLEST_ALONE = 256 * 1024
+_SMALLEST_ALONE = 128 * 1024
 
 
-def is_best_alone(x: Array, axis: Axis) -> bool:
+def is_best_alone(nbytes: int, axis: Axis) -> bool:
     """Whether to keep XLA from merging this all-reduce with others, which copies it twice."""
-    return x.nbytes >= _SMALLEST_ALONE and _applies(axis)
+    return nbytes >= _SMALLEST_ALONE and _applies(axis)
 
 
 def is_pair(x: Array, axis: Axis) -> bool:

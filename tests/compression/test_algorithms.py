@@ -82,7 +82,7 @@ def test_the_automatic_threshold_is_shared_and_follows_the_scale():
 def test_one_bit_sends_signs_and_root_mean_squares():
     grads = normal(0, 2, 100)
     expected = np.sign(grads) * np.sqrt((grads**2).mean(1, keepdims=True))
-    assert_close(first_step("1bit", grads), expected.mean(0))
+    assert_close(first_step("1bit", grads), expected.mean(0), atol=2**-8)
 
 
 @pytest.mark.parametrize("count", [2, 4])

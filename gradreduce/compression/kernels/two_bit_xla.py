@@ -9,9 +9,13 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from gradreduce.compression._patterns import ceil_div, padded_rows, sum_senders
+from gradreduce.exchange import computed_once
 
 CODES_PER_WORD = 16
 LOW_BITS = 0x55555555
+
+# A CPU reads all sixteen slabs at once more slowly than a few at a time.
+_SLABS_A_PASS, _SMALLEST_IN_PASSES = 4, 2**20
 
 Level = Array | float
 
@@ -24,21 +28,27 @@ def quantize(grad: Array, residual: Array, neg: Level, pos: Level) -> tuple[Arra
     """The packed codes and the next residual. Where the sum is not finite the residual stays."""
     words = word_count(grad.size)
     grads, residuals = (padded_rows(x, CODES_PER_WORD, words) for x in (grad, residual))
-    packed = _codes(corrected(grads[0], residuals[0]), neg, pos)
-    for slab in range(1, CODES_PER_WORD):
-        packed |= _codes(corrected(grads[slab], residuals[slab]), neg, pos) << (2 * slab)
+    packed = jnp.zeros(words, jnp.uint32)
+    for slab in range(CODES_PER_WORD):
+        packed |= _codes(corrected(grads[slab], residuals[slab]), neg, pos, 2 * slab)
+        if grad.size >= _SMALLEST_IN_PASSES and (slab + 1) % _SLABS_A_PASS == 0:
+            packed = computed_once(packed)
 
     # Always false. Reading `packed` orders the update after the packing, so that XLA can write
     # over a donated residual instead of copying it first.
     never = lax.population_count(packed[0]) > 32 if words else False
     total = corrected(grad, residual)
-    return packed, jnp.where(never | ~_is_finite(total), residual, unsent(total, neg, pos))
+    below = jnp.where(total > neg, total, total - neg)
+    above_or_nan = jnp.where(total >= pos, total - pos, residual)
+    return packed, jnp.where(total < jnp.where(never, 0, pos), below, above_or_nan)
 
 
 def corrected(grad: Array, residual: Array) -> Array:
-    """Their sum, rounded alike in every loop that compares it with a threshold."""
-    # Without the select, some loops would fuse the product that made `grad` into the sum.
-    return jnp.where(jnp.isnan(grad), jnp.inf, grad) + residual
+    """Their sum, or NaN where that is not finite."""
+    # Adding the zero first also makes every loop round alike: without it, some would fuse the
+    # product that made `grad` into the sum.
+    zero_or_nan = (grad + residual) * 0
+    return (grad + zero_or_nan) + residual
 
 
 def unsent(total: Array, neg: Level, pos: Level) -> Array:
@@ -74,11 +84,7 @@ def any_not_finite(packed: Array) -> Array:
     return jnp.any(packed & (packed >> 1) & LOW_BITS != 0)
 
 
-def _codes(total: Array, neg: Level, pos: Level) -> Array:
-    code = jnp.uint32
-    finite = jnp.where(total >= pos, code(1), jnp.where(total <= neg, code(2), code(0)))
-    return jnp.where(_is_finite(total), finite, code(3))
-
-
-def _is_finite(x: Array) -> Array:
-    return jnp.abs(x) < jnp.inf
+def _codes(total: Array, neg: Level, pos: Level, shift: int) -> Array:
+    """A NaN fails both comparisons, and so sets both bits."""
+    low, high = jnp.uint32(1 << shift), jnp.uint32(2 << shift)
+    return jnp.where(total < pos, 0, low) | jnp.where(total > neg, 0, high)
