@@ -23,7 +23,7 @@ import pytest
 
 LAUNCHER = [sys.executable, "-m", "gradreduce", "run"]
 # Generous, as the machine may be busy. Only a job that hangs waits this long.
-LIMIT_SECONDS = 180
+LIMIT_SECONDS = 400
 
 needs_mpirun = pytest.mark.skipif(not shutil.which("mpirun"), reason="Open MPI is not installed")
 

@@ -47,7 +47,7 @@ def residuals(states, key=""):
 
 
 def settings():
-    """The default suite gives each compressor every count and every mode; CI runs all pairs."""
+    """The default suite samples these diagonals; CI runs all pairs."""
     for offset, name in enumerate(COMPRESSORS):
         for index, count in enumerate(COUNTS):
             for mode in MODES:
