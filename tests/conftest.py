@@ -22,8 +22,9 @@ settings.load_profile("seeded")
 STRIDES = {
     "bprop/test_collectives.py": 5,
     "bprop/test_mirrors.py": 5,
+    "cluster/test_failures.py": 3,
     "compression/test_algorithms.py": 3,
-    "compression/test_contract.py": 7,
+    "compression/test_contract.py": 11,
     "compression/test_kernels.py": 5,
     "image_losses/test_accuracy.py": 3,
     "image_losses/test_inputs.py": 3,

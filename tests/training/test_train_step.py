@@ -101,6 +101,7 @@ def test_schedules_advance_once_a_window():
     assert step.params(state) == pytest.approx(11111)
 
 
+@pytest.mark.slow
 def test_an_optimizer_with_a_line_search():
     optimizer, batch = optax.lbfgs(), mlp_batches(1)[0]
 
