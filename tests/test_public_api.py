@@ -1,8 +1,10 @@
 """The public names and signatures are pinned and documented, and importing them is cheap.
 
-After a deliberate change, run this file to rewrite public_api.txt.
+After a deliberate change, run this file to rewrite public_api.txt. Lines of released_api.txt are
+never changed or removed: a release appends its new ones.
 """
 
+import ast
 import dataclasses
 import inspect
 import json
@@ -15,6 +17,7 @@ import pytest
 import gradreduce as gr
 
 PINNED = Path(__file__).with_name("public_api.txt")
+RELEASED = Path(__file__).with_name("released_api.txt")
 MODULES = [gr, gr.bprop, gr.compression, gr.image_losses]
 OPERATORS = ("__add__", "__call__")
 # JAX's pytree protocol, which users never call.
@@ -80,6 +83,54 @@ def has_docstring(value):
 
 def test_names_and_signatures_are_the_pinned_ones():
     assert listing() == PINNED.read_text().splitlines()
+
+
+def parameters(line):
+    """The positional and the keyword-only parameters of a line, each as (name, default)."""
+    arguments = ast.parse(f"def f{line[line.index('(') :]}: pass").body[0].args
+    names = [*arguments.posonlyargs, *arguments.args]
+    defaults = [None] * (len(names) - len(arguments.defaults)) + arguments.defaults
+    return [
+        [(name.arg, value and ast.unparse(value)) for name, value in zip(*pair, strict=True)]
+        for pair in ((names, defaults), (arguments.kwonlyargs, arguments.kw_defaults))
+    ]
+
+
+def accepts_every_call(current, released):
+    if "(" not in released or "(" not in current:
+        return current == released
+    (positional, named), (old_positional, old_named) = parameters(current), parameters(released)
+    others = {*positional[len(old_positional) :], *named}
+    return (
+        positional[: len(old_positional)] == old_positional
+        and others >= set(old_named)
+        and all(default is not None for _, default in others - set(old_named))
+    )
+
+
+def test_what_was_released_still_works():
+    def path(line):
+        return line.partition("(")[0].partition(" ")[0]
+
+    current = {path(line): line for line in listing()}
+    released = RELEASED.read_text().splitlines()
+    assert [x for x in released if not accepts_every_call(current.get(path(x), ""), x)] == []
+
+
+@pytest.mark.parametrize(
+    ("current", "is_kept"),
+    [
+        ("f(a, b=1, c=2, *, k=3, new=4)", True),
+        ("f(a, b=1, k=3)", True),
+        ("f(a, *, b=1, k=3)", False),
+        ("f(a, b=2, *, k=3)", False),
+        ("f(a, b=1)", False),
+        ("f(a, b=1, *, k=3, needed)", False),
+        ("", False),
+    ],
+)
+def test_a_signature_may_grow_but_not_shrink(current, is_kept):
+    assert accepts_every_call(current, "f(a, b=1, *, k=3)") == is_kept
 
 
 @pytest.mark.parametrize("module", MODULES, ids=lambda module: module.__name__)
