@@ -10,9 +10,9 @@ import jax
 import numpy as np
 
 import gradreduce as gr
-from gradreduce._bench._exchanges import AXIS, plain_mean, random_gradients, repeated_update
-from gradreduce._bench._presets import PRESETS
-from gradreduce._bench._timing import describe_setup, median_ms
+from gradreduce.cli._bench._exchanges import AXIS, plain_mean, random_gradients, repeated_update
+from gradreduce.cli._bench._presets import PRESETS
+from gradreduce.cli._bench._timing import describe_setup, median_ms
 
 
 def time_resnet() -> None:

@@ -5,11 +5,11 @@ import sys
 import jobs
 import pytest
 
-from gradreduce._bench._measure import Measurement
-from gradreduce._bench._presets import PRESETS
-from gradreduce._bench._report import recommend
-from gradreduce._bench._shapes_file import read_shapes
 from gradreduce.cli import main
+from gradreduce.cli._bench._measure import Measurement
+from gradreduce.cli._bench._presets import PRESETS
+from gradreduce.cli._bench._report import recommend
+from gradreduce.cli._bench._shapes_file import read_shapes
 
 QUICK = ["--rounds", "1", "--compressors", "none", "bf16"]
 

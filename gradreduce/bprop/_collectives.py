@@ -12,10 +12,11 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from gradreduce._checks import is_finite_number, whole_number
-from gradreduce.axis import Axis, AxisName, Tree
-from gradreduce.bprop._sparse_table import refuse_sparse
-from gradreduce.exchange import divide, run, sum_exactly, widen
+from gradreduce.core.axis import Axis, AxisName
+from gradreduce.core.checks import is_finite_number, refuse_sparse, whole_number
+from gradreduce.core.dtypes import widen
+from gradreduce.core.varying import Tree
+from gradreduce.exchange import divide, run, sum_exactly
 
 # A linear map between lists of arrays, whose result is then divided by the second argument.
 Linear = Callable[[list[Array], int], list[Array]]

@@ -8,9 +8,6 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from gradreduce._checks import refuse_derivative, refuse_live_modules, refuse_replicated
-from gradreduce._paths import shown
-from gradreduce.axis import Axis, AxisName, Tree, vary_over, varying_axes
 from gradreduce.bprop._rules import (
     divisor_for,
     is_last_step,
@@ -18,7 +15,15 @@ from gradreduce.bprop._rules import (
     mirror_mini_step_rule,
     mirror_rule,
 )
-from gradreduce.bprop._sparse_table import refuse_sparse
+from gradreduce.core.axis import Axis, AxisName
+from gradreduce.core.checks import (
+    refuse_derivative,
+    refuse_live_modules,
+    refuse_replicated,
+    refuse_sparse,
+)
+from gradreduce.core.paths import shown
+from gradreduce.core.varying import Tree, vary_over, varying_axes
 
 _SECOND_DERIVATIVE = (
     "A gradient that came through a mirror or reducer.wrap cannot be differentiated again. Take "

@@ -7,11 +7,13 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from gradreduce._checks import refuse_summed, whole_number
-from gradreduce._paths import shown
-from gradreduce.axis import Axis, AxisName, Tree
-from gradreduce.exchange import Exchange, divide, gather_rows, map_values, run, sum_exactly, widen
-from gradreduce.row_tensor import RowTensor, check_single, is_rows
+from gradreduce.core.axis import Axis, AxisName
+from gradreduce.core.checks import refuse_summed, whole_number
+from gradreduce.core.dtypes import widen
+from gradreduce.core.paths import shown
+from gradreduce.core.row_tensor import RowTensor, check_single, is_rows, map_values
+from gradreduce.core.varying import Tree
+from gradreduce.exchange import Exchange, divide, gather_rows, run, sum_exactly
 
 
 def mirror_rule(

@@ -7,12 +7,17 @@ import socket
 import jax
 import numpy as np
 
-from gradreduce.cluster import _detect, _jax_private, _network, _resources, _roll_call, _variables
-from gradreduce.cluster._cpu_tuning import keep_freed_memory, will_run_on_cpu
+from gradreduce.cluster import _detect, _network, _resources, _roll_call, _variables
+from gradreduce.cluster._cpu_tuning import (
+    keep_freed_memory,
+    new_threads_do_not_preempt,
+    will_run_on_cpu,
+)
 from gradreduce.cluster._exit import install_exit_hooks
 from gradreduce.cluster._job import Job, joined_job
 from gradreduce.cluster._lifeline import Lifeline
 from gradreduce.cluster._objects import allgather_text
+from gradreduce.core import jax_private
 
 _COLLECTIVE_TIMEOUT_FLAG = "--xla_cpu_collective_timeout_seconds"
 
@@ -48,7 +53,7 @@ def init(
     place = _detect.find_place(coordinator_address, num_processes, process_id)
     if place.size == 1:
         return
-    if _jax_private.backend_has_started():
+    if jax_private.backend_has_started():
         raise RuntimeError(
             "gr.init() came too late: JAX has already started its devices. Call it before "
             "jax.devices() and before making any array, at import time too."
@@ -69,14 +74,16 @@ def init(
     assert job is not None
     job.local_rank, job.own_secret = local_rank, secret
     _watch(job, lifeline, timeout)
-    _jax_private.bind_gloo(interface=interface, address=attendance.address)
+    jax_private.bind_gloo(
+        interface=interface, address=attendance.address, around=new_threads_do_not_preempt
+    )
     _connect_cpu_devices()
 
 
 def _adopt(job: Job, interface: str | None, timeout: float) -> None:
     """Does what still can be done after the script's own `jax.distributed.initialize`."""
     interface = _choose_interface(interface)
-    if interface and _jax_private.backend_has_started():
+    if interface and jax_private.backend_has_started():
         raise RuntimeError(
             f"It is too late to choose the interface {interface!r}: JAX has already started its "
             "devices. Call gr.init() right after jax.distributed.initialize()."
@@ -86,7 +93,7 @@ def _adopt(job: Job, interface: str | None, timeout: float) -> None:
     machines = allgather_text(socket.gethostname(), "gr.init()")
     job.local_rank = machines[: job.rank].count(machines[job.rank])
     if interface:
-        _jax_private.bind_gloo(interface=interface, address="")
+        jax_private.bind_gloo(interface=interface, address="", around=new_threads_do_not_preempt)
     _connect_cpu_devices()
 
 
@@ -118,7 +125,7 @@ def _start_jax(
 ) -> None:
     backstop = math.ceil(timeout) + 10  # The lifeline acts first.
     _bypass_proxy(host)
-    with _jax_private.uncompressed_store():
+    with jax_private.uncompressed_store():
         jax.distributed.initialize(
             _network.join_address(host, port),
             place.size,

@@ -6,8 +6,9 @@ import threading
 
 import jax
 
-from gradreduce.cluster import _jax_private, _variables
+from gradreduce.cluster import _variables
 from gradreduce.cluster._rounds import Rounds
+from gradreduce.core import jax_private
 
 
 @dataclasses.dataclass
@@ -36,7 +37,7 @@ def joined_job() -> Job | None:
     """The job joined by `init` or by `jax.distributed.initialize`, if there is one."""
     global _job
     if _job is None and jax.distributed.is_initialized():
-        rank, size = _jax_private.process_id_and_count()
+        rank, size = jax_private.process_id_and_count()
         _job = Job(rank, size, Rounds(rank, size, _variables.timeout_seconds()))
     return _job
 

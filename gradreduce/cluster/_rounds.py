@@ -2,8 +2,8 @@
 
 import time
 
-from gradreduce.cluster import _jax_private as store
 from gradreduce.cluster._failure import name_ranks
+from gradreduce.core import jax_private as store
 
 _FINISH = "gradreduce/finish"
 # Waits are cut into slices, between which Python can handle Ctrl-C.

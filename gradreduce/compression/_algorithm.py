@@ -8,9 +8,11 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from gradreduce.axis import Axis, cond_or_idle, vary_over, varying_axes
-from gradreduce.exchange import Exchange, Sum, gather_rows, widen
-from gradreduce.row_tensor import RowTensor
+from gradreduce.core.axis import Axis
+from gradreduce.core.dtypes import widen
+from gradreduce.core.row_tensor import RowTensor
+from gradreduce.core.varying import cond_or_idle, vary_over, varying_axes
+from gradreduce.exchange import Exchange, Sum, gather_rows
 
 _SMALLEST_FOR_A_BRANCH = 2**17
 

@@ -8,8 +8,8 @@ from typing import Any, NamedTuple, Protocol
 import jax.numpy as jnp
 from jax import Array
 
-from gradreduce.axis import Axis
 from gradreduce.compression._patterns import ceil_div, padded_rows, sum_senders, unpadded
+from gradreduce.core.axis import Axis
 from gradreduce.exchange import Exchange, Gather, Shuffle
 
 SLABS = 16

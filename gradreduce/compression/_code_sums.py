@@ -9,9 +9,9 @@ from dataclasses import dataclass
 import jax.numpy as jnp
 from jax import Array
 
-from gradreduce.axis import Axis
 from gradreduce.compression._patterns import ceil_div, padded_rows, sum_senders
 from gradreduce.compression.kernels.two_bit_xla import CODES_PER_WORD, LOW_BITS, Level, weigh
+from gradreduce.core.axis import Axis
 from gradreduce.exchange import Exchange, Gather, Shuffle, Sum
 
 

@@ -9,9 +9,9 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from gradreduce.axis import Axis
 from gradreduce.compression._algorithm import Algorithm, all_finite, settle
 from gradreduce.compression._patterns import sum_senders
+from gradreduce.core.axis import Axis
 from gradreduce.exchange import Exchange, Gather, Max, Sum
 
 

@@ -7,12 +7,13 @@ from typing import Any
 import jax.numpy as jnp
 from jax import Array, lax
 
-from gradreduce.axis import Axis
 from gradreduce.compression._algorithm import Algorithm
 from gradreduce.compression._block_sums import Blocks, block_layout, sum_blocks
 from gradreduce.compression._custom import Compressor
-from gradreduce.exchange import Exchange, Max, gather_rows, map_values, sum_exactly, widen
-from gradreduce.row_tensor import RowTensor
+from gradreduce.core.axis import Axis
+from gradreduce.core.dtypes import widen
+from gradreduce.core.row_tensor import RowTensor, map_values
+from gradreduce.exchange import Exchange, Max, gather_rows, sum_exactly
 
 
 @dataclass(frozen=True, repr=False)

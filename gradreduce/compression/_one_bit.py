@@ -7,12 +7,12 @@ from dataclasses import dataclass
 import jax.numpy as jnp
 from jax import Array, lax
 
-from gradreduce.axis import from_bits, to_bits
 from gradreduce.compression._block_sums import SLABS, Blocks
 from gradreduce.compression._patterns import TINY
 from gradreduce.compression._rounding import Rounding
 from gradreduce.compression._scaled_blocks import ScaledBlocks
-from gradreduce.exchange import computed_once
+from gradreduce.core.dtypes import from_bits, to_bits
+from gradreduce.exchange import stored_on_cpu
 
 
 class _Signs:
@@ -22,12 +22,12 @@ class _Signs:
         slabs = blocks.slabs()
         # One word holds both results, as XLA:CPU would make a pass over the leaf for each.
         sizes = to_bits(_root_mean_square(slabs).astype(jnp.bfloat16)).astype(jnp.uint32) << 16
-        both = computed_once(sizes | _packed([x < 0 for x in slabs]))
+        both = stored_on_cpu(sizes | _packed([x < 0 for x in slabs]))
         parts = from_bits(both >> 16 << 16, jnp.float32)
         largest = jnp.maximum(jnp.max(parts, axis=-2, keepdims=True), TINY)
         squares = SLABS * jnp.sum((parts / largest) ** 2, axis=-2, keepdims=True)
         scales = largest * jnp.sqrt(squares / jnp.maximum(blocks.live, 1))
-        return both.astype(jnp.uint16), computed_once(scales)
+        return both.astype(jnp.uint16), stored_on_cpu(scales)
 
     def decode(self, payload: tuple[Array, Array]) -> Array:
         words, scales = payload
@@ -41,7 +41,7 @@ class _PackedRounding(Rounding):
         codes, steps = super().encode(blocks)
         planes = codes[..., None, :, :] >> jnp.arange(self.bits, dtype=jnp.uint8)[:, None, None]
         words = _packed(jnp.split(planes & 1 == 1, SLABS, axis=-2))
-        return computed_once(words.astype(jnp.uint16)), steps
+        return stored_on_cpu(words.astype(jnp.uint16)), steps
 
     def decode(self, payload: tuple[Array, Array]) -> Array:
         words, steps = payload

@@ -9,9 +9,9 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from gradreduce._checks import whole_number
-from gradreduce.axis import Axis
 from gradreduce.compression._algorithm import ErrorFeedback, Outcome, all_finite
+from gradreduce.core.axis import Axis
+from gradreduce.core.checks import whole_number
 from gradreduce.exchange import Exchange, Sum
 
 _LEAST_SAVING = 2

@@ -8,7 +8,7 @@ from jax import Array, lax
 
 from gradreduce.compression._block_sums import Blocks
 from gradreduce.compression._patterns import TINY
-from gradreduce.exchange import computed_once
+from gradreduce.exchange import stored_on_cpu
 
 
 @dataclass(frozen=True)
@@ -24,12 +24,12 @@ class Rounding:
     def encode(self, blocks: Blocks) -> tuple[Array, Array]:
         largest = functools.reduce(jnp.maximum, map(jnp.abs, blocks.slabs()))
         # XLA:CPU's fast reduction can drop a NaN, but not an infinity.
-        largest = computed_once(jnp.where(jnp.isnan(largest), jnp.inf, largest))
+        largest = stored_on_cpu(jnp.where(jnp.isnan(largest), jnp.inf, largest))
         steps = jnp.max(largest, axis=-2, keepdims=True) / self._zero_code
-        scaled = blocks.values() * computed_once(jnp.where(steps >= TINY, 1 / steps, 0))
+        scaled = blocks.values() * stored_on_cpu(jnp.where(steps >= TINY, 1 / steps, 0))
         # Adding 2**23 rounds to an integer in the low bits, which is faster than a cast.
         rounded = lax.bitcast_convert_type(scaled + (2**23 + self._zero_code), jnp.uint32)
-        return computed_once(rounded.astype(jnp.uint8)), steps
+        return stored_on_cpu(rounded.astype(jnp.uint8)), steps
 
     def decode(self, payload: tuple[Array, Array]) -> Array:
         codes, steps = payload

@@ -5,7 +5,6 @@ from typing import ClassVar
 
 from jax import Array
 
-from gradreduce.axis import Axis
 from gradreduce.compression._algorithm import ErrorFeedback, Outcome, all_finite
 from gradreduce.compression._block_sums import (
     SLABS,
@@ -14,6 +13,7 @@ from gradreduce.compression._block_sums import (
     block_sum_cost,
     sum_blocks,
 )
+from gradreduce.core.axis import Axis
 from gradreduce.exchange import Exchange, Sum
 
 _BLOCK_LENGTH = 256

@@ -7,11 +7,11 @@ from dataclasses import dataclass
 import jax.numpy as jnp
 from jax import Array, lax
 
-from gradreduce._checks import is_finite_number
-from gradreduce.axis import Axis
 from gradreduce.compression._algorithm import ErrorFeedback, Outcome, all_finite
 from gradreduce.compression._patterns import ceil_div, padded_rows, sum_senders
-from gradreduce.exchange import Exchange, Gather, Sum, computed_once
+from gradreduce.core.axis import Axis
+from gradreduce.core.checks import is_finite_number
+from gradreduce.exchange import Exchange, Gather, Sum, stored_on_cpu
 
 _LARGEST_EXACT = 4096
 _GROUPS_PER_VALUE = 3
@@ -75,7 +75,7 @@ def _largest(grad: Array, residual: Array, count: int) -> Array:
         tagged = _magnitudes(grad[part] + residual[part]) & ~_ROW_MASK | row
         return padded_rows(tagged, groups)
 
-    maxima = computed_once(functools.reduce(jnp.maximum, map(keys, range(length))))
+    maxima = stored_on_cpu(functools.reduce(jnp.maximum, map(keys, range(length))))
     group = _top_positions(maxima, count)
     return (maxima[group] & _ROW_MASK) * groups + group
 

@@ -11,8 +11,6 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from gradreduce._checks import is_finite_number
-from gradreduce.axis import Axis
 from gradreduce.compression._algorithm import ErrorFeedback, Outcome
 from gradreduce.compression._code_sums import CodeSums
 from gradreduce.compression._patterns import TINY
@@ -23,6 +21,8 @@ from gradreduce.compression.kernels.two_bit_xla import (
     unsent,
     word_count,
 )
+from gradreduce.core.axis import Axis
+from gradreduce.core.checks import is_finite_number
 from gradreduce.exchange import Exchange, Gather, Max, Sum
 
 _HUGE = float(np.finfo(np.float32).max)

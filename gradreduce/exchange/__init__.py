@@ -5,9 +5,9 @@ results. `run` steps the generators of a whole tree together and fuses small req
 algorithm has to know about buckets, and `metered` counts the bytes of the very same code.
 """
 
+from gradreduce.core.backend import stored_on_cpu
 from gradreduce.exchange._buckets import DEFAULT_BUCKET_BYTES, run
-from gradreduce.exchange._exact import divide, gather_rows, map_values, sum_exactly, widen
-from gradreduce.exchange._fence import computed_once
+from gradreduce.exchange._exact import divide, gather_rows, sum_exactly
 from gradreduce.exchange._requests import Exchange, Gather, Max, Shuffle, Sum, metered
 
 __all__ = [
@@ -17,12 +17,10 @@ __all__ = [
     "Max",
     "Shuffle",
     "Sum",
-    "computed_once",
     "divide",
     "gather_rows",
-    "map_values",
     "metered",
     "run",
+    "stored_on_cpu",
     "sum_exactly",
-    "widen",
 ]

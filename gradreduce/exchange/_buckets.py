@@ -8,9 +8,11 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from gradreduce.axis import Axis, explicit_sharding, from_bits, to_bits, varying_axes
+from gradreduce.core.axis import Axis
+from gradreduce.core.backend import sequenced_on_cpu
+from gradreduce.core.dtypes import from_bits, to_bits
+from gradreduce.core.varying import explicit_sharding, varying_axes
 from gradreduce.exchange import _gloo
-from gradreduce.exchange._fence import ordered
 from gradreduce.exchange._requests import (
     Exchange,
     Gather,
@@ -59,7 +61,9 @@ def _serve(requests: Any, axis: Axis, bucket_bytes: int) -> Any:
         kind, arrays = on_wire[bucket[0]][0], [on_wire[position][1] for position in bucket]
         if _gloo.is_best_alone(nbytes_of(arrays), axis):
             if last_large is not None:
-                arrays[0], served[last_large] = ordered(arrays[0], after=served[last_large])
+                arrays[0], served[last_large] = sequenced_on_cpu(
+                    arrays[0], after=served[last_large]
+                )
             last_large = bucket[0]
         served.update(zip(bucket, _fused(kind, arrays, axis), strict=True))
     answers = (from_bits(served[i], x.dtype) for i, (_, x) in enumerate(operands))

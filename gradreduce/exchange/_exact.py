@@ -1,27 +1,12 @@
 """Uncompressed sums and their scaling, shared by the reducer and the backward rules."""
 
-from collections.abc import Callable
-from typing import TypeVar
-
 import jax.numpy as jnp
 from jax import Array
 
-from gradreduce.axis import Axis
+from gradreduce.core.axis import Axis
+from gradreduce.core.dtypes import widen
+from gradreduce.core.row_tensor import RowTensor, with_parts
 from gradreduce.exchange._requests import Exchange, Gather, Sum
-from gradreduce.row_tensor import RowTensor, summing_dtype, with_parts
-
-Leaf = TypeVar("Leaf", Array, RowTensor)
-
-
-def map_values(function: Callable[[Array], Array], leaf: Leaf) -> Leaf:
-    """Applies `function` to an array, or to a RowTensor's values and never its indices."""
-    if isinstance(leaf, RowTensor):
-        return with_parts(leaf, values=function(leaf.values))
-    return function(leaf)
-
-
-def widen(x: Array) -> Array:
-    return x.astype(summing_dtype(x.dtype))
 
 
 def divide(x: Array, divisor: int) -> Array:

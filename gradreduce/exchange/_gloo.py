@@ -4,8 +4,8 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from gradreduce.axis import Axis
-from gradreduce.exchange._fence import computed_once
+from gradreduce.core.axis import Axis
+from gradreduce.core.backend import stored_on_cpu
 
 _SMALLEST_ALONE = 128 * 1024
 
@@ -26,7 +26,7 @@ def gather_pair(bits: Array, axis: Axis) -> Array:
     notice that one is ready to receive queues behind its own data, and the directions take turns.
     Its all-reduce uses both directions at once, and between two ranks it sends as many bytes.
     """
-    ours = computed_once(bits)
+    ours = stored_on_cpu(bits)
     theirs = axis.sum(ours) - ours
     is_ours = lax.broadcasted_iota(jnp.int32, (2, *bits.shape), 0) == axis.index()
     return jnp.where(is_ours, ours, theirs)

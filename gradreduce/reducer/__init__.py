@@ -1,7 +1,27 @@
-"""`DistributedGradReducer`, its state and its traffic report."""
+"""`DistributedGradReducer`, and what the rest of the package may ask of one."""
 
-from gradreduce.reducer._reducer import DistributedGradReducer
-from gradreduce.reducer._state import ReducerState
+from gradreduce.reducer._placement import declare_reducer_state
+from gradreduce.reducer._reducer import (
+    DistributedGradReducer,
+    keeps_state,
+    reduce_window,
+    treatments,
+)
+from gradreduce.reducer._state import ReducerState, starts_window
 from gradreduce.reducer._traffic import Traffic
+from gradreduce.reducer._update import Reduction
+from gradreduce.reducer._window import share, weighted
 
-__all__ = ["DistributedGradReducer", "ReducerState", "Traffic"]
+__all__ = [
+    "DistributedGradReducer",
+    "ReducerState",
+    "Reduction",
+    "Traffic",
+    "declare_reducer_state",
+    "keeps_state",
+    "reduce_window",
+    "share",
+    "starts_window",
+    "treatments",
+    "weighted",
+]

@@ -4,13 +4,15 @@ from typing import Any, Literal
 
 import jax.numpy as jnp
 
-from gradreduce._checks import refuse_derivative
-from gradreduce.axis import Axis, sharded_like
 from gradreduce.compression._algorithm import Algorithm
 from gradreduce.compression._registry import Compression
-from gradreduce.exchange import Exchange, divide, map_values, sum_exactly, widen
+from gradreduce.core.axis import Axis
+from gradreduce.core.checks import refuse_derivative
+from gradreduce.core.dtypes import widen
+from gradreduce.core.row_tensor import RowTensor, map_values
+from gradreduce.core.varying import sharded_like
+from gradreduce.exchange import Exchange, divide, sum_exactly
 from gradreduce.reducer._plan import LeafRule
-from gradreduce.row_tensor import RowTensor
 
 SparseAsDense = bool | Literal["auto"]
 

@@ -6,8 +6,8 @@ from typing import Any
 import jax
 import numpy as np
 
-from gradreduce._paths import LeafPath, plain_keys, shown
-from gradreduce.row_tensor import is_rows
+from gradreduce.core.paths import LeafPath, plain_keys, shown
+from gradreduce.core.row_tensor import is_rows
 
 
 def checked_mask(option: str, mask: Any) -> Any:

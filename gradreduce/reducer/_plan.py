@@ -8,11 +8,11 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from gradreduce._paths import LeafPath, shown
 from gradreduce.compression._algorithm import Algorithm
 from gradreduce.compression._registry import Compression, is_chooser, resolve
+from gradreduce.core.paths import LeafPath, shown
+from gradreduce.core.row_tensor import check_single, is_rows
 from gradreduce.reducer._masks import mask_reader
-from gradreduce.row_tensor import check_single, is_rows
 
 
 @dataclass(frozen=True)

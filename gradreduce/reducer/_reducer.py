@@ -11,17 +11,19 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from gradreduce._checks import refuse_replicated, refuse_summed, whole_number
-from gradreduce.axis import Axis, AxisName, Tree, axis_names, sharded_like
 from gradreduce.bprop._mirrors import is_differentiable, with_backward_rule
 from gradreduce.compression._registry import Compression, is_chooser, resolve
+from gradreduce.core.axis import Axis, AxisName, axis_names
+from gradreduce.core.checks import refuse_replicated, refuse_summed, whole_number
+from gradreduce.core.row_tensor import is_rows, map_values
+from gradreduce.core.varying import Tree, sharded_like
 from gradreduce.exchange import DEFAULT_BUCKET_BYTES
 from gradreduce.reducer._leaf import SparseAsDense
 from gradreduce.reducer._masks import checked_mask
 from gradreduce.reducer._plan import Plan, plan_tree
 from gradreduce.reducer._state import ReducerState, check_state, first_state, typed_for
 from gradreduce.reducer._traffic import Traffic, count_traffic
-from gradreduce.reducer._update import Update
+from gradreduce.reducer._update import Reduction, Update
 from gradreduce.reducer._window import weight_dtype
 
 LossFn = TypeVar("LossFn", bound=Callable[..., Any])
@@ -237,3 +239,49 @@ class DistributedGradReducer:
                 f"{causes[0]} keeps state from step to step, which {call} cannot carry. Use "
                 f"state = reducer.init(params) and reducer.update(grads, state), or gr.TrainStep."
             )
+
+
+def treatments(reducer: DistributedGradReducer, tree: Any) -> dict[str, str | None]:
+    """How each numeric leaf is sent, by its path. None marks one that stays local."""
+    rules = reducer._plan(tree).rules
+    return {rule.key: repr(rule.algorithm) if rule.is_shared else None for rule in rules}
+
+
+def keeps_state(reducer: DistributedGradReducer, tree: Any) -> bool:
+    """Whether the state for `tree` holds anything but counters."""
+    rules = reducer._plan(tree).rules
+    return reducer.accumulation_steps > 1 or any(rule.has_state for rule in rules)
+
+
+def reduce_window(
+    reducer: DistributedGradReducer,
+    grads: Any,
+    state: ReducerState,
+    weight: Any = None,
+    *,
+    skip_overflow: bool = False,
+    like: Any = None,
+) -> Reduction:
+    """`reducer.update` with its verdict on the window, which the state already reflects."""
+    reduced, after = reducer.update(grads, state, weight)
+    if like is not None:
+        reduced = jax.tree.map(
+            lambda g, x: map_values(lambda v: v.astype(x.dtype), g), reduced, like, is_leaf=is_rows
+        )
+    axis = Axis.bind(reducer.axis_name)
+    ended: Any = reducer.accumulation_steps == 1 or reducer.is_boundary(after)
+    counts, overflowed = ended, False
+    if weight is not None:
+        earlier = 0 if state.weight is None else state.weight
+        counts &= axis.sum(jnp.asarray(earlier + weight, jnp.float32)) != 0
+    if skip_overflow:
+        finite = jnp.all(jnp.array([jnp.isfinite(x).all() for x in jax.tree.leaves(reduced)]))
+        overflowed = ended & (axis.max((~finite).astype(jnp.int32)) > 0)
+        counts &= ~overflowed
+        keep = functools.partial(jnp.where, overflowed)
+        is_warming = state.windows < reducer.warmup_steps
+        after = after._replace(
+            compressor=jax.tree.map(keep, state.compressor, after.compressor),
+            windows=jnp.where(overflowed & is_warming, state.windows, after.windows),
+        )
+    return Reduction(reduced, after, ended, counts, overflowed)

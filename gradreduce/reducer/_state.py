@@ -6,10 +6,11 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from gradreduce.axis import Axis, vary_over, varying_axes
+from gradreduce.core.axis import Axis
+from gradreduce.core.row_tensor import is_rows
+from gradreduce.core.varying import vary_over, varying_axes
 from gradreduce.reducer import _window
 from gradreduce.reducer._plan import LeafRule, Plan
-from gradreduce.row_tensor import is_rows
 
 
 class ReducerState(NamedTuple):
@@ -20,6 +21,11 @@ class ReducerState(NamedTuple):
     compressor: dict[str, Any]  # residuals and warm starts
     accumulated: dict[str, Any]
     weight: Array | None  # the sum of the current window's weights
+
+
+def starts_window(state: ReducerState) -> Array:
+    """Whether the next update is the first of its window."""
+    return state.micro_step == 0
 
 
 def first_state(plan: Plan, steps: int) -> ReducerState:

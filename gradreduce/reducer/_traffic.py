@@ -10,12 +10,12 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 
-from gradreduce.axis import Axis
+from gradreduce.core.axis import Axis
+from gradreduce.core.dtypes import summing_dtype
 from gradreduce.exchange import Sum, metered, run
 from gradreduce.reducer import _window
 from gradreduce.reducer._plan import LeafRule, Plan
 from gradreduce.reducer._update import Update
-from gradreduce.row_tensor import summing_dtype
 
 _MOST_ROWS_SHOWN = 20
 

@@ -2,15 +2,17 @@
 
 import dataclasses
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jax import Array
 
-from gradreduce.axis import Axis, cond_or_idle
 from gradreduce.compression._registry import Compression
-from gradreduce.exchange import Exchange, divide, map_values, run
+from gradreduce.core.axis import Axis
+from gradreduce.core.row_tensor import cleared, map_values
+from gradreduce.core.varying import cond_or_idle
+from gradreduce.exchange import Exchange, divide, run
 from gradreduce.reducer import _window
 from gradreduce.reducer._leaf import SparseAsDense, _tensors_allreduce
 from gradreduce.reducer._plan import LeafRule
@@ -18,6 +20,16 @@ from gradreduce.reducer._state import ReducerState
 
 # The reduced leaves, and the compressors' next state.
 Reduced = tuple[list[Any], dict[str, Any]]
+
+
+class Reduction(NamedTuple):
+    """What an update gave. The verdicts are equal on all replicas, and Python bools if static."""
+
+    grads: Any
+    state: ReducerState
+    ended: Any  # whether this update ended a window
+    counts: Any  # whether it ended one that had some weight and did not overflow
+    overflowed: Any  # whether it ended one that `skip_overflow` threw away
 
 
 @dataclass(frozen=True)
@@ -116,7 +128,7 @@ class Update:
             is_last,
             lambda: self._end_window(state, weights),
             lambda zeros: (
-                [_window.cleared(leaf) for leaf in zeros[0]],
+                [cleared(leaf) for leaf in zeros[0]],
                 (state.compressor, accumulated, weights),
             ),
         )
@@ -138,5 +150,5 @@ class Update:
 
         result = self._exchange([window(rule) for rule in self.rules], state)
         reduced, compressor = self._unless_empty(total, result, state)
-        emptied = {key: _window.cleared(buffer) for key, buffer in state.accumulated.items()}
+        emptied = {key: cleared(buffer) for key, buffer in state.accumulated.items()}
         return reduced, (compressor, emptied, jnp.zeros_like(weights))

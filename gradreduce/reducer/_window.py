@@ -7,10 +7,10 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from gradreduce.axis import sharded_like
-from gradreduce.exchange import map_values, widen
+from gradreduce.core.dtypes import summing_dtype, widen
+from gradreduce.core.row_tensor import in_range, is_rows, map_values, with_parts
+from gradreduce.core.varying import sharded_like
 from gradreduce.reducer._plan import LeafRule
-from gradreduce.row_tensor import in_range, is_rows, summing_dtype, with_parts
 
 
 def weight_dtype(rules: Sequence[LeafRule]) -> Any:
@@ -44,14 +44,6 @@ def empty_buffer(like: Any, steps: int) -> Any:
         like,
         indices=jnp.full(capacity, like.dense_shape[0], jnp.int32),
         values=jnp.zeros((capacity, *like.dense_shape[1:]), dtype),
-    )
-
-
-def cleared(leaf: Any) -> Any:
-    """Zeros like `leaf`; for a RowTensor, nothing but padding."""
-    zeros = jax.tree.map(jnp.zeros_like, leaf)
-    return (
-        with_parts(zeros, indices=zeros.indices + leaf.dense_shape[0]) if is_rows(leaf) else zeros
     )
 
 

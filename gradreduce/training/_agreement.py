@@ -8,7 +8,7 @@ import jax
 import numpy as np
 
 from gradreduce import cluster
-from gradreduce._paths import shown
+from gradreduce.core.paths import shown
 from gradreduce.reducer import DistributedGradReducer
 
 # These may be functions, so they are compared by their effect on each leaf.

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import jax.numpy as jnp
 from jax import Array
 
-from gradreduce._checks import is_finite_number, whole_number
+from gradreduce.core.checks import is_finite_number, whole_number
 
 # Its reciprocal is still a normal float32.
 _LARGEST_SCALE = 2.0**126

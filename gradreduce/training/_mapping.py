@@ -10,8 +10,8 @@ import numpy as np
 from jax import Array
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
-from gradreduce._paths import shown
-from gradreduce.axis import AxisName, axis_names
+from gradreduce.core.axis import AxisName, axis_names
+from gradreduce.core.paths import shown
 from gradreduce.training._replicas import (
     along_devices,
     dtype_of,

@@ -7,8 +7,8 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from gradreduce._paths import shown
-from gradreduce.axis import Axis
+from gradreduce.core.axis import Axis
+from gradreduce.core.paths import shown
 from gradreduce.reducer import DistributedGradReducer
 
 

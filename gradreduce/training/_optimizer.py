@@ -9,14 +9,13 @@ import jax.numpy as jnp
 import optax
 from jax import Array
 
-from gradreduce.axis import Axis, cond_or_idle
 from gradreduce.compression._algorithm import all_finite
-from gradreduce.exchange import map_values
+from gradreduce.core.axis import Axis
+from gradreduce.core.row_tensor import cleared, densify, is_rows, map_values
+from gradreduce.core.varying import cond_or_idle
 from gradreduce.reducer import DistributedGradReducer, ReducerState
-from gradreduce.reducer._window import cleared
-from gradreduce.row_tensor import is_rows
+from gradreduce.sparse import RowwiseTransformation
 from gradreduce.training._probes import refuse_coupling
-from gradreduce.training._rowwise import RowwiseTransformation, densify
 
 
 class OptimizerState(NamedTuple):

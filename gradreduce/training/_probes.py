@@ -8,10 +8,11 @@ import jax.numpy as jnp
 import optax
 from jax import Array
 
-from gradreduce.axis import Axis, AxisName, axis_names, vary_over, varying_axes
+from gradreduce.core.axis import Axis, AxisName, axis_names
+from gradreduce.core.row_tensor import densify
+from gradreduce.core.varying import vary_over, varying_axes
 from gradreduce.reducer import DistributedGradReducer
 from gradreduce.training._local_leaves import local_keys
-from gradreduce.training._rowwise import densify
 
 
 def refuse_coupling(

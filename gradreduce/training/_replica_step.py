@@ -9,18 +9,17 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from gradreduce.axis import Axis
 from gradreduce.bprop import mirror
-from gradreduce.bprop._sparse import Rows, sparse_value_and_grad
-from gradreduce.exchange import map_values, widen
+from gradreduce.core.axis import Axis
+from gradreduce.core.dtypes import widen
+from gradreduce.core.row_tensor import is_rows, map_values
 from gradreduce.reducer._window import share, weighted
-from gradreduce.row_tensor import is_rows
+from gradreduce.sparse import Rows, apply_updates, sparse_value_and_grad
 from gradreduce.training._loss_scale import LossScale, LossScaleState, first_scale, next_scale
 from gradreduce.training._model_state import average, check_returned, own_copy
 from gradreduce.training._optimizer import REDUCED, OptimizerState, ReducingOptimizer
 from gradreduce.training._partition import Frozen, combine
 from gradreduce.training._probes import reads_value
-from gradreduce.training._rowwise import apply_updates
 
 
 class WindowLoss(NamedTuple):

@@ -10,8 +10,9 @@ from jax import Array
 from jax.sharding import Mesh, NamedSharding, PartitionSpec, Sharding
 from numpy.typing import NDArray
 
-from gradreduce._paths import shown
-from gradreduce.axis import Tree, is_key
+from gradreduce.core.dtypes import is_key
+from gradreduce.core.paths import shown
+from gradreduce.core.varying import Tree
 
 
 def replicate(tree: Tree, devices: Sequence[Any] | None = None) -> Tree:

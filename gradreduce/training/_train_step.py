@@ -10,9 +10,9 @@ from jax import Array
 from jax.sharding import Mesh
 
 from gradreduce import cluster
-from gradreduce._checks import refuse_live_modules
-from gradreduce.bprop._sparse import Rows
+from gradreduce.core.checks import refuse_live_modules
 from gradreduce.reducer import DistributedGradReducer
+from gradreduce.sparse import Rows
 from gradreduce.training._agreement import check_agreement
 from gradreduce.training._local_leaves import local_keys, stacked_by_replica
 from gradreduce.training._loss_scale import LossScale, as_loss_scale

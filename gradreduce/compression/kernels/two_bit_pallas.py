@@ -12,18 +12,18 @@ from jax import Array, lax
 
 from gradreduce.compression._patterns import ceil_div, padded_rows, unpadded
 from gradreduce.compression.kernels import _gpu, _tpu, two_bit_xla
-from gradreduce.compression.kernels._dispatch import by_platform
 from gradreduce.compression.kernels._tiles import LANES
 from gradreduce.compression.kernels.two_bit_xla import CODES_PER_WORD, Level, word_count
+from gradreduce.core.backend import kernel_by_platform
 
-_quantize = by_platform(
+_quantize = kernel_by_platform(
     "two_bit_quantize",
     lambda levels, grad, residual: [(grad[1:], jnp.int32), (residual, jnp.float32)],
     tpu=_tpu.quantize,
     cuda=_gpu.quantize,
     default=partial(_tpu.quantize, interpret=True),
 )
-_dequantize_sum = by_platform(
+_dequantize_sum = kernel_by_platform(
     "two_bit_dequantize_sum",
     lambda levels, packed: [((CODES_PER_WORD, *packed[1:]), jnp.float32)],
     tpu=_tpu.dequantize_sum,

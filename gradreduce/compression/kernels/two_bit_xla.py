@@ -9,7 +9,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from gradreduce.compression._patterns import ceil_div, padded_rows, sum_senders
-from gradreduce.exchange import computed_once
+from gradreduce.exchange import stored_on_cpu
 
 CODES_PER_WORD = 16
 LOW_BITS = 0x55555555
@@ -32,7 +32,7 @@ def quantize(grad: Array, residual: Array, neg: Level, pos: Level) -> tuple[Arra
     for slab in range(CODES_PER_WORD):
         packed |= _codes(corrected(grads[slab], residuals[slab]), neg, pos, 2 * slab)
         if grad.size >= _SMALLEST_IN_PASSES and (slab + 1) % _SLABS_A_PASS == 0:
-            packed = computed_once(packed)
+            packed = stored_on_cpu(packed)
 
     # Always false. Reading `packed` orders the update after the packing, so that XLA can write
     # over a donated residual instead of copying it first.

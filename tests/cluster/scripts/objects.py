@@ -14,7 +14,7 @@ import jax
 import numpy as np
 
 import gradreduce.cluster as gr
-from gradreduce.cluster import _jax_private
+from gradreduce.core import jax_private
 
 scratch = Path(sys.argv[1])
 gr.init()
@@ -151,13 +151,13 @@ class LeavesAMark:
 
 def with_altered_posts(alter, call):
     """Stands in for an outsider who changes rank 1's values in the store."""
-    put = _jax_private.store_put
+    put = jax_private.store_put
     if rank == 1:
-        _jax_private.store_put = lambda key, value: put(key, alter(value) if value else value)
+        jax_private.store_put = lambda key, value: put(key, alter(value) if value else value)
     try:
         return call()
     finally:
-        _jax_private.store_put = put
+        jax_private.store_put = put
 
 
 @case
@@ -194,7 +194,7 @@ def still_in_step():
 @case
 def left_in_store():
     gr.broadcast_object(bytes(1_000_000))
-    stored = _jax_private._client().key_value_dir_get_bytes("gradreduce")
+    stored = jax_private._client().key_value_dir_get_bytes("gradreduce")
     gr.barrier()
     return [len(stored), sum(len(value) for _, value in stored)]
 

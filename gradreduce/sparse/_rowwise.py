@@ -7,9 +7,8 @@ import jax.numpy as jnp
 import optax
 from jax import Array, lax
 
-from gradreduce.axis import Tree
-from gradreduce.exchange import map_values
-from gradreduce.row_tensor import in_range, is_rows, with_parts
+from gradreduce.core.row_tensor import in_range, is_rows, map_values, with_parts
+from gradreduce.core.varying import Tree
 
 
 class RowwiseTransformation(optax.GradientTransformationExtraArgs):  # type: ignore[misc]
@@ -62,10 +61,6 @@ def apply_updates(params: Tree, updates: Any) -> Tree:
         is_leaf=lambda node: node is None or is_rows(node),
     )
     return updated
-
-
-def densify(tree: Any) -> Any:
-    return jax.tree.map(lambda x: x.to_dense() if is_rows(x) else x, tree, is_leaf=is_rows)
 
 
 def _add(table: Array, update: Any) -> Array:

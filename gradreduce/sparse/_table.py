@@ -8,7 +8,8 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from gradreduce.row_tensor import RowTensor, distinct_ids, summing_dtype
+from gradreduce.core.dtypes import summing_dtype
+from gradreduce.core.row_tensor import RowTensor, SomeRows, distinct_ids
 
 _UNTOUCHED = 3.0
 
@@ -19,7 +20,7 @@ _UNTOUCHED = 3.0
     meta_fields=["shape", "name"],
 )
 @dataclasses.dataclass(frozen=True, eq=False)
-class SparseTable:
+class SparseTable(SomeRows):
     """The rows of a table that one batch uses.
 
     It is a pytree so that it can be passed to jit, scan and remat. Code that walks the parameter
@@ -104,14 +105,3 @@ def take_or_poison(rows: Array, slots: Array, found: Array) -> Array:
     taken = jnp.take(rows, jnp.where(found, slots, 0), axis=0, mode="clip")
     poison = jnp.where(found, 1, jnp.nan).astype(rows.dtype)
     return taken * poison.reshape(poison.shape + (1,) * (rows.ndim - 1))
-
-
-def refuse_sparse(tree: Any, name: str) -> None:
-    """Refuses rows where they would be summed by position, with their indices."""
-    sparse = SparseTable | RowTensor
-    for node in jax.tree.leaves(tree, is_leaf=lambda node: isinstance(node, sparse)):
-        if isinstance(node, sparse):
-            raise TypeError(
-                f"{name} holds sparse rows, which a custom_vjp cannot reduce. Take the gradient "
-                f"first, then pass it to the reducer or to bprop.mirror_rule."
-            )

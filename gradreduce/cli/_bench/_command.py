@@ -12,12 +12,12 @@ from pathlib import Path
 import jax
 
 from gradreduce import cluster
-from gradreduce._bench._measure import measure
-from gradreduce._bench._presets import PRESETS, Shapes
-from gradreduce._bench._report import recommend, table
-from gradreduce._bench._shapes_file import FORMAT, read_shapes
-from gradreduce._bench._timing import describe_setup
-from gradreduce._options import integer_from
+from gradreduce.cli._bench._measure import measure
+from gradreduce.cli._bench._presets import PRESETS, Shapes
+from gradreduce.cli._bench._report import recommend, table
+from gradreduce.cli._bench._shapes_file import FORMAT, read_shapes
+from gradreduce.cli._bench._timing import describe_setup
+from gradreduce.cli._options import integer_from
 from gradreduce.compression import TwoBit
 from gradreduce.compression._registry import BY_NAME
 

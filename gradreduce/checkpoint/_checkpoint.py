@@ -8,9 +8,9 @@ from typing import Any
 import jax
 import numpy as np
 
-from gradreduce._checks import whole_number
-from gradreduce.axis import Tree
-from gradreduce.training import _checkpoint_format as stored
+from gradreduce.checkpoint import _version_1 as stored
+from gradreduce.core.checks import whole_number
+from gradreduce.core.varying import Tree
 
 Directory = str | os.PathLike[str]
 

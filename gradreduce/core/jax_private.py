@@ -1,14 +1,14 @@
 """Every use of private JAX API in gradreduce."""
 
 import contextlib
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import jax
 from jax._src import distributed, xla_bridge
+from jax._src.interpreters.batching import BatchTracer
+from jax._src.interpreters.partial_eval import DynamicJaxprTracer
 from jaxlib import _jax
-
-from gradreduce.cluster._cpu_tuning import new_threads_do_not_preempt
 
 
 def process_id_and_count() -> tuple[int, int]:
@@ -36,17 +36,18 @@ def uncompressed_store() -> Iterator[None]:
         _jax.get_distributed_runtime_client = make_client
 
 
-def bind_gloo(*, interface: str | None, address: str) -> None:
+def bind_gloo(*, interface: str | None, address: str, around: Callable[[], Any]) -> None:
     """Makes CPU collectives listen on `interface`, or else on `address`.
 
-    Call it between `jax.distributed.initialize` and the first use of a device.
+    Call it between `jax.distributed.initialize` and the first use of a device. Gloo starts its
+    threads inside the context `around()`.
     """
     if jax.config.values["jax_cpu_collectives_implementation"] != "gloo":
         return
     where = {"interface": interface} if interface else {"hostname": address}
 
     def make_backend() -> Any:
-        with new_threads_do_not_preempt():
+        with around():
             collectives = _jax.make_gloo_tcp_collectives(_client(), **where)
         return xla_bridge.make_cpu_client(collectives)
 
@@ -91,3 +92,15 @@ def store_list(directory: str) -> dict[str, bytes]:
 def store_delete(directory: str) -> None:
     """Deletes a directory with everything in it."""
     _client().key_value_delete(directory)
+
+
+def traced_origin(x: Any) -> tuple[Any, Any]:
+    """The variable that `x` is in the program being traced, and what lists its equations.
+
+    Both are None where nothing is being traced.
+    """
+    while isinstance(x, BatchTracer):
+        x = x.val
+    if not isinstance(x, DynamicJaxprTracer):
+        return None, None
+    return x.val, x._trace.frame.get_eqns

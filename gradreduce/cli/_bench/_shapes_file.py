@@ -6,7 +6,7 @@ import re
 from pathlib import Path
 from typing import Any
 
-from gradreduce._bench._presets import Shapes
+from gradreduce.cli._bench._presets import Shapes
 
 FORMAT = (
     "one shape a line, such as '1024x1024' or 'dense/kernel: (3, 3, 64)', or JSON lists of sizes "

@@ -2,13 +2,15 @@
 
 import math
 import operator
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Callable, Sequence
+from typing import Any, TypeVar
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
+
+from gradreduce.core.dtypes import summing_dtype
 
 
 @jax.tree_util.register_pytree_with_keys_class
@@ -108,6 +110,10 @@ class RowTensor:
         return rows
 
 
+class SomeRows:
+    """The base of stand-ins that hold only some rows of a table."""
+
+
 def is_rows(x: object) -> bool:
     return isinstance(x, RowTensor)
 
@@ -118,12 +124,26 @@ def with_parts(rows: RowTensor, *, indices: Any = None, values: Any = None) -> R
     return RowTensor.tree_unflatten(rows.dense_shape, parts)
 
 
-def summing_dtype(dtype: Any) -> np.dtype[Any]:
-    """The dtype in which values of `dtype` are added up: at least 32 bits wide."""
-    own: np.dtype[Any] = np.dtype(jax.dtypes.canonicalize_dtype(dtype))
-    if own.itemsize >= 4:
-        return own
-    return np.dtype(np.float32 if jnp.issubdtype(own, jnp.floating) else np.int32)
+Leaf = TypeVar("Leaf", Array, RowTensor)
+
+
+def map_values(function: Callable[[Array], Array], leaf: Leaf) -> Leaf:
+    """Applies `function` to an array, or to a RowTensor's values and never its indices."""
+    if isinstance(leaf, RowTensor):
+        return with_parts(leaf, values=function(leaf.values))
+    return function(leaf)
+
+
+def densify(tree: Any) -> Any:
+    return jax.tree.map(lambda x: x.to_dense() if is_rows(x) else x, tree, is_leaf=is_rows)
+
+
+def cleared(leaf: Any) -> Any:
+    """Zeros like `leaf`; for a RowTensor, nothing but padding."""
+    zeros = jax.tree.map(jnp.zeros_like, leaf)
+    return (
+        with_parts(zeros, indices=zeros.indices + leaf.dense_shape[0]) if is_rows(leaf) else zeros
+    )
 
 
 def distinct_ids(ids: Array, padding: int) -> Array:

@@ -18,12 +18,13 @@ from jax.sharding import Sharding
 from numpy.typing import NDArray
 
 from gradreduce import cluster
-from gradreduce.axis import Tree, is_key
+from gradreduce.checkpoint._resizing import empty_rows, refitted_rows, weighted_sums
+from gradreduce.core.dtypes import is_key
+from gradreduce.core.row_tensor import is_rows
+from gradreduce.core.varying import Tree
 from gradreduce.reducer import ReducerState
-from gradreduce.row_tensor import is_rows
 from gradreduce.training._agreement import check_agreement
 from gradreduce.training._replicas import along_devices, dtype_of, local_rows, stack_on
-from gradreduce.training._saved_windows import empty_rows, refitted_rows, weighted_sums
 
 VERSION = 1
 

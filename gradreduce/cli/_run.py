@@ -1,16 +1,12 @@
-"""The `gradreduce` command."""
+"""The options of `gradreduce run`."""
 
 import argparse
 import os
 import sys
-from collections.abc import Sequence
 
-from gradreduce._bench._command import define_bench
-from gradreduce._options import integer_from, positive_seconds
+from gradreduce.cli._options import integer_from, positive_seconds
 from gradreduce.cluster import _network, _variables
 from gradreduce.cluster._launcher import LaunchPlan, launch
-
-__all__ = ["main"]
 
 _RUN_DESCRIPTION = """\
 Start several copies of a command as one job. Each copy joins by calling gr.init().
@@ -27,19 +23,7 @@ examples:
     gradreduce run -np 4 --nnodes 2 --node-rank 1 --master-addr node0 python train.py"""
 
 
-def main(argv: Sequence[str] | None = None) -> int:
-    """Runs the command line and returns its exit status."""
-    parser = argparse.ArgumentParser(
-        prog="gradreduce", description="Tools for data-parallel training with JAX."
-    )
-    subcommands = parser.add_subparsers(title="commands", metavar="COMMAND", required=True)
-    _define_run(subcommands.add_parser("run", help="start a job of several processes"))
-    define_bench(subcommands.add_parser("bench", help="find the compressor that pays here"))
-    arguments = parser.parse_args(argv)
-    return int(arguments.handler(arguments))
-
-
-def _define_run(parser: argparse.ArgumentParser) -> None:
+def define_run(parser: argparse.ArgumentParser) -> None:
     parser.usage = "%(prog)s -np N [options] command ..."
     parser.description = _RUN_DESCRIPTION
     parser.epilog = _RUN_EXAMPLES

@@ -9,8 +9,8 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from gradreduce._paths import plain_keys, shown
-from gradreduce.bprop._sparse_table import SparseTable, take_or_poison, valid_ids
+from gradreduce.core.paths import plain_keys, shown
+from gradreduce.sparse._table import SparseTable, take_or_poison, valid_ids
 
 # Given the loss's arguments after the parameters, returns {"path/of/table": ids}.
 Rows = Callable[..., Mapping[Any, Any]]

@@ -7,7 +7,7 @@ import jax
 import numpy as np
 from jax import Array, lax
 
-from gradreduce._bench._presets import Shapes
+from gradreduce.cli._bench._presets import Shapes
 from gradreduce.reducer import DistributedGradReducer
 
 AXIS = "data"

@@ -7,8 +7,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from gradreduce.core.row_tensor import RowTensor
 from gradreduce.reducer import ReducerState
-from gradreduce.row_tensor import RowTensor
 from gradreduce.training._replica_step import TrainState
 
 

@@ -1,6 +1,6 @@
 """Turns measurements into a recommendation and a table."""
 
-from gradreduce._bench._measure import BASELINE, Measurement
+from gradreduce.cli._bench._measure import BASELINE, Measurement
 
 # A smaller gain is within the noise, and not worth any loss of accuracy.
 WORTHWHILE = 1.2

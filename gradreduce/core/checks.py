@@ -8,7 +8,8 @@ from typing import Any
 import jax
 from jax import Array
 
-from gradreduce.axis import Axis
+from gradreduce.core.axis import Axis
+from gradreduce.core.row_tensor import RowTensor, SomeRows
 
 
 def whole_number(name: str, value: Any, minimum: int = 1) -> int:
@@ -64,6 +65,17 @@ def refuse_live_modules(tree: Any, name: str) -> None:
             f"graphdef, params, rest = nnx.split(model, nnx.Param, ...), pass params, and call "
             f"nnx.merge inside the loss."
         )
+
+
+def refuse_sparse(tree: Any, name: str) -> None:
+    """Refuses rows where they would be summed by position, with their indices."""
+    sparse = SomeRows | RowTensor
+    for node in jax.tree.leaves(tree, is_leaf=lambda node: isinstance(node, sparse)):
+        if isinstance(node, sparse):
+            raise TypeError(
+                f"{name} holds sparse rows, which a custom_vjp cannot reduce. Take the gradient "
+                f"first, then pass it to the reducer or to bprop.mirror_rule."
+            )
 
 
 def _shown(axis: Axis) -> str:

@@ -9,9 +9,9 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from gradreduce._bench._exchanges import AXIS, plain_mean, random_gradients, repeated_update
-from gradreduce._bench._presets import Shapes
-from gradreduce._bench._timing import median_ms
+from gradreduce.cli._bench._exchanges import AXIS, plain_mean, random_gradients, repeated_update
+from gradreduce.cli._bench._presets import Shapes
+from gradreduce.cli._bench._timing import median_ms
 from gradreduce.reducer import DistributedGradReducer
 
 BASELINE = "pmean"

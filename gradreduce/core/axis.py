@@ -1,16 +1,17 @@
-"""The replica axis: its size, varying types, and collectives that move exact bytes."""
+"""The replica axis: its size, and collectives that move exact bytes."""
 
-from collections.abc import Callable, Hashable, Iterable
+from collections.abc import Callable, Hashable
 from dataclasses import dataclass
-from typing import Any, TypeVar
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
-from jax.sharding import NamedSharding, PartitionSpec
+
+from gradreduce.core.dtypes import from_bits, to_bits
+from gradreduce.core.varying import Tree, vary_over, varying_axes
 
 AxisName = Hashable | tuple[Hashable, ...]
-Tree = TypeVar("Tree")
 
 
 def axis_names(axis_name: AxisName) -> tuple[Hashable, ...]:
@@ -22,34 +23,6 @@ def axis_names(axis_name: AxisName) -> tuple[Hashable, ...]:
             f"got {axis_name!r}."
         )
     return names
-
-
-def varying_axes(x: Any) -> frozenset[Hashable]:
-    """The axes over which checked shard_map believes that `x` differs. Empty elsewhere."""
-    return frozenset(jax.typeof(x).manual_axis_type.varying)
-
-
-def vary_over(x: Any, names: Iterable[Hashable]) -> Any:
-    """Marks `x` as differing over `names`, which must be axes of a checked shard_map."""
-    missing = tuple(sorted(set(names) - varying_axes(x), key=str))
-    return lax.pcast(x, missing, to="varying") if missing else x
-
-
-def explicit_sharding(x: Any) -> NamedSharding | None:
-    """How the type of `x` splits it over a mesh's Explicit axes, or None if it does not."""
-    sharding = jax.typeof(x).sharding if isinstance(x, Array) else getattr(x, "sharding", None)
-    if not isinstance(sharding, NamedSharding):
-        return None
-    is_split = sharding.mesh.explicit_axes and any(part is not None for part in sharding.spec)
-    return sharding if is_split else None
-
-
-def sharded_like(x: Array, like: Any) -> Array:
-    """`x`, split over Explicit axes as `like` is. With None for `like`, whole on each device."""
-    wanted, own = explicit_sharding(like), explicit_sharding(x)
-    if wanted is None and own is not None:
-        wanted = NamedSharding(own.mesh, PartitionSpec())
-    return x if wanted is None else jax.sharding.reshard(x, wanted)
 
 
 @dataclass(frozen=True)
@@ -141,55 +114,8 @@ class Axis:
         return x
 
 
-def is_key(dtype: Any) -> bool:
-    return jnp.issubdtype(dtype, jax.dtypes.prng_key)
-
-
-def to_bits(x: Array) -> Array:
-    """`x` as unsigned integers. Gloo would widen bfloat16 and float8 on the way."""
-    if is_key(x.dtype):
-        return jax.random.key_data(x)
-    if jnp.iscomplexobj(x) or jax.dtypes.itemsize_bits(x.dtype) < 8:
-        return x
-    if x.dtype == bool:
-        return x.astype(jnp.uint8)
-    return lax.bitcast_convert_type(x, jnp.dtype(f"uint{8 * x.dtype.itemsize}"))
-
-
-def from_bits(bits: Array, dtype: Any) -> Array:
-    """Undoes `to_bits`."""
-    if is_key(dtype):
-        keys: Array = jax.random.wrap_key_data(bits, dtype=dtype)
-        return keys
-    if dtype in (bool, bits.dtype):
-        return bits.astype(dtype)
-    return lax.bitcast_convert_type(bits, dtype)
-
-
 def _moved_as_bits(move: Callable[[Array], Array], x: Array) -> Array:
     return from_bits(move(to_bits(x)), x.dtype)
-
-
-def cond_or_idle(
-    condition: Array | bool, work: Callable[[], Tree], idle: Callable[[Tree], Tree]
-) -> Tree:
-    """`lax.cond` whose idle branch takes its types, varying ones included, from the other.
-
-    `idle` is given zeros shaped like the result of `work`.
-    """
-    traced_once = jax.jit(work)
-    types = traced_once.eval_shape()
-
-    def typed_like(x: Any, like: Any) -> Any:
-        x = sharded_like(x if x.dtype == like.dtype else x.astype(like.dtype), like)
-        return vary_over(x, like.manual_axis_type.varying if like.manual_axis_type else ())
-
-    def rest() -> Any:
-        zeros = jax.tree.map(lambda like: jnp.zeros(like.shape, like.dtype), types)
-        return jax.tree.map(typed_like, jax.tree.map(jnp.asarray, idle(zeros)), types)
-
-    result: Tree = lax.cond(condition, traced_once, rest)
-    return result
 
 
 def per_replica(params: Tree, axis_name: AxisName) -> Tree:

@@ -1,0 +1,21 @@
+"""The `gradreduce` command."""
+
+import argparse
+from collections.abc import Sequence
+
+from gradreduce.cli._bench._command import define_bench
+from gradreduce.cli._run import define_run
+
+__all__ = ["main"]
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    """Runs the command line and returns its exit status."""
+    parser = argparse.ArgumentParser(
+        prog="gradreduce", description="Tools for data-parallel training with JAX."
+    )
+    subcommands = parser.add_subparsers(title="commands", metavar="COMMAND", required=True)
+    define_run(subcommands.add_parser("run", help="start a job of several processes"))
+    define_bench(subcommands.add_parser("bench", help="find the compressor that pays here"))
+    arguments = parser.parse_args(argv)
+    return int(arguments.handler(arguments))

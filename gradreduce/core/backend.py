@@ -1,0 +1,173 @@
+"""Choices by the platform that a program is lowered for, and every compiler fence.
+
+Each choice is a primitive that lowers one way only, so nothing that XLA:CPU needs is left in an
+accelerator's program, whatever the default backend is.
+"""
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any, TypeVar
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+from jax.core import ShapedArray
+from jax.custom_batching import sequential_vmap
+from jax.extend.core import ClosedJaxpr, Primitive, jaxpr_as_fun
+from jax.interpreters import ad, batching, mlir
+
+from gradreduce.core.varying import vary_over, varying_axes
+
+Result = TypeVar("Result")
+Kernel = Callable[..., Sequence[Array]]
+
+
+def by_platform(
+    *operands: Any, cpu: Callable[..., Result], default: Callable[..., Result]
+) -> Result:
+    """`cpu(*operands)` on a CPU and `default(*operands)` elsewhere, which must give equal types.
+
+    Both are traced, and may hold collectives. Unlike `lax.platform_dependent` it lowers to no
+    branch, inside which each result would seem to depend on every operand.
+    """
+    (for_cpu, types), (for_others, _) = (
+        jax.make_jaxpr(function, return_shape=True)(*operands) for function in (cpu, default)
+    )
+    leaves = jax.tree.leaves(operands)
+    results = _choice.bind(
+        *for_cpu.consts, *for_others.consts, *leaves, jaxpr=for_cpu.jaxpr, other=for_others.jaxpr
+    )
+    result: Result = jax.tree.unflatten(jax.tree.structure(types), results)
+    return result
+
+
+def kernel_by_platform(
+    name: str,
+    results: Callable[..., Sequence[tuple[tuple[int, ...], Any]]],
+    *,
+    default: Kernel,
+    **kernels: Kernel,
+) -> Kernel:
+    """An operation that traces and runs only the kernel named after the platform.
+
+    The kernels do not see the varying types of checked shard_map, which Pallas refuses. `results`
+    gives the shape and dtype of each result from the operands' shapes. There is no derivative,
+    and under vmap the kernel runs once for each member of the batch.
+    """
+
+    def result_types(*operands: Any) -> list[Any]:
+        shapes = (x.shape for x in operands)
+        return [operands[0].update(shape=shape, dtype=dtype) for shape, dtype in results(*shapes)]
+
+    primitive = _primitive(name)
+    primitive.def_abstract_eval(result_types)
+    for platform, kernel in {None: default, **kernels}.items():
+        mlir.register_lowering(primitive, _untyped_lowering(kernel, x64=False), platform=platform)
+    batchable = sequential_vmap(primitive.bind)
+
+    def call(*operands: Array) -> Any:
+        axes = frozenset().union(*map(varying_axes, operands))
+        return batchable(*(vary_over(x, axes) for x in operands))
+
+    return call
+
+
+def stored_on_cpu(x: Array) -> Array:
+    """Returns `x`, which XLA:CPU then writes out rather than recomputing it for each consumer."""
+    stored: Array = _store.bind(x)[0]
+    return stored
+
+
+def sequenced_on_cpu(x: Array, after: Array) -> tuple[Array, Array]:
+    """Returns both. On a CPU the first waits for the second, so their makers are not merged."""
+    x, after = _sequence.bind(x, after)
+    return x, after
+
+
+def _primitive(name: str) -> Any:
+    def run_eagerly(*operands: Array, **params: Any) -> Any:
+        with jax.disable_jit(False):
+            return jax.jit(functools.partial(primitive.bind, **params))(*operands)
+
+    primitive: Any = Primitive(name)
+    primitive.multiple_results = True
+    primitive.def_impl(run_eagerly)
+    return primitive
+
+
+def _untyped_lowering(function: Kernel, x64: bool) -> Callable[..., Any]:
+    def unvarying(types: Sequence[Any]) -> list[ShapedArray]:
+        return [ShapedArray(x.shape, x.dtype) for x in types]
+
+    def lower(context: Any, *operands: Any) -> Any:
+        context = context.replace(
+            avals_in=unvarying(context.avals_in), avals_out=unvarying(context.avals_out)
+        )
+        # Mosaic's loop and block indices must be 32-bit.
+        with jax.enable_x64(x64 and jax.config.values["jax_enable_x64"]):
+            return mlir.lower_fun(function, multiple_results=True)(context, *operands)
+
+    return lower
+
+
+def _cpu_fence(name: str, fence: Kernel) -> Any:
+    """The identity on every platform, which on a CPU takes the detour `fence`."""
+    primitive = _primitive(name)
+    primitive.def_abstract_eval(lambda *types: types)
+    mlir.register_lowering(primitive, lambda _, *operands: operands)
+    mlir.register_lowering(primitive, _untyped_lowering(fence, x64=True), platform="cpu")
+    batching.primitive_batchers[primitive] = lambda args, dims: (primitive.bind(*args), dims)
+    ad.primitive_jvps[primitive] = lambda primals, tangents: (primitive.bind(*primals), tangents)
+    return primitive
+
+
+def _scattered(x: Array, beyond: Array | int = 0) -> Array:
+    # JAX 0.10 drops an optimization_barrier before it fuses. No version sees through a scatter,
+    # and one that is out of bounds works in place and changes nothing.
+    table = jnp.atleast_1d(x)
+    nowhere = tuple(jnp.full(2, size + beyond, jnp.int32) for size in table.shape)
+    return table.at[nowhere].add(0, mode="drop").reshape(x.shape)
+
+
+def _waiting(x: Array, after: Array) -> Sequence[Array]:
+    # Only a payload is sure to be a temporary, which the scatter need not copy.
+    if all(jnp.issubdtype(y.dtype, jnp.unsignedinteger) for y in (x, after)):
+        return _scattered(x, (after.ravel()[0] & 1).astype(jnp.int32)), after
+    both: Sequence[Array] = lax.optimization_barrier((x, after))
+    return both
+
+
+_store = _cpu_fence("stored_on_cpu", lambda x: [_scattered(x)])
+_sequence = _cpu_fence("sequenced_on_cpu", _waiting)
+
+
+def _evaluate(*args: Any, jaxpr: Any, other: Any, on_cpu: bool) -> Any:
+    first = len(jaxpr.constvars)
+    second = first + len(other.constvars)
+    chosen, consts = (jaxpr, args[:first]) if on_cpu else (other, args[first:second])
+    return jaxpr_as_fun(ClosedJaxpr(chosen, consts))(*args[second:])
+
+
+def _as_branch(**jaxprs: Any) -> Callable[..., Any]:
+    """The choice as JAX's own branch, which knows how to be batched and differentiated."""
+    cpu, default = (functools.partial(_evaluate, **jaxprs, on_cpu=flag) for flag in (True, False))
+    return lambda *args: lax.platform_dependent(*args, cpu=cpu, default=default)
+
+
+def _batch_choice(axis: Any, args: Any, dims: Any, **jaxprs: Any) -> Any:
+    mapped = jax.vmap(_as_branch(**jaxprs), tuple(dims), axis_name=axis.name, axis_size=axis.size)
+    results = mapped(*args)
+    return results, [0] * len(results)
+
+
+_choice = _primitive("by_platform")
+_choice.def_effectful_abstract_eval(
+    lambda *_, jaxpr, other: ([x.aval for x in jaxpr.outvars], jaxpr.effects | other.effects)
+)
+for _platform in (None, "cpu"):
+    _lowering = mlir.lower_fun(functools.partial(_evaluate, on_cpu=_platform == "cpu"))
+    mlir.register_lowering(_choice, _lowering, platform=_platform)
+batching.fancy_primitive_batchers[_choice] = _batch_choice
+ad.primitive_jvps[_choice] = lambda primals, tangents, **jaxprs: jax.jvp(
+    _as_branch(**jaxprs), tuple(primals), tuple(map(ad.instantiate_zeros, tangents))
+)

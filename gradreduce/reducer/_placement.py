@@ -1,0 +1,35 @@
+"""Declares where a reducer's state lives."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from gradreduce.core.placement import Held, Merge, Placement, declare
+from gradreduce.core.row_tensor import is_rows
+from gradreduce.reducer._state import ReducerState
+
+
+def declare_reducer_state(state: ReducerState, is_weighted: bool) -> Any:
+    """A weighted window holds totals over all replicas; any other holds each one's own sums."""
+    window = Merge.TOTAL if is_weighted else Merge.MEAN
+
+    def own(tree: Any, merge: Merge) -> Any:
+        def place(x: Any) -> Any:
+            merges = not is_rows(x) and jnp.issubdtype(x.dtype, jnp.inexact)
+            placement = Placement(Held.PER_REPLICA, merge if merges else Merge.EQUAL)
+            return jax.tree.map(lambda _: placement, x)
+
+        return jax.tree.map(place, tree, is_leaf=is_rows)
+
+    counter: Any = Placement(Held.REPLICATED)
+    return ReducerState(
+        windows=counter,
+        micro_step=counter,
+        compressor=own(state.compressor, Merge.MEAN),
+        accumulated=own(state.accumulated, window),
+        weight=own(state.weight, window),
+    )
+
+
+declare.register(ReducerState, lambda state: declare_reducer_state(state, is_weighted=False))
