@@ -5,15 +5,24 @@ import re
 import jax
 import jax.numpy as jnp
 import numpy as np
+import pytest
 from jax.sharding import Mesh
 from jax.sharding import PartitionSpec as P
 
 MODES = ("pmap", "checked", "unchecked", "vmap")
 COUNTS = (1, 2, 3, 8)
 
+several_devices = pytest.mark.skipif(jax.device_count() < 8, reason="needs eight devices")
+
+
+def devices(count):
+    if jax.device_count() < count:
+        pytest.skip(f"needs {count} devices", allow_module_level=True)
+    return jax.devices()[:count]
+
 
 def mesh_of(count, name="data"):
-    return Mesh(np.array(jax.devices()[:count]), (name,))
+    return Mesh(np.array(devices(count)), (name,))
 
 
 def on_blocks(function):
@@ -29,7 +38,7 @@ def on_blocks(function):
 def mapped(function, mode, count):
     """`function` over the leading axis of its arguments, which is named "data"."""
     if mode == "pmap":
-        return jax.pmap(function, "data", devices=jax.devices()[:count])
+        return jax.pmap(function, "data", devices=devices(count))
     if mode == "vmap":
         return jax.jit(jax.vmap(function, axis_name="data", axis_size=count))
     return jax.jit(
