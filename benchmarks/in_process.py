@@ -10,9 +10,15 @@ import jax
 import numpy as np
 
 import gradreduce as gr
-from gradreduce.cli._bench._exchanges import AXIS, plain_mean, random_gradients, repeated_update
-from gradreduce.cli._bench._presets import PRESETS
-from gradreduce.cli._bench._timing import describe_setup, median_ms
+from gradreduce.cli._measure import (
+    AXIS,
+    describe_setup,
+    median_ms,
+    plain_mean,
+    random_gradients,
+    repeated_update,
+)
+from gradreduce.cli._shapes import PRESETS
 
 
 def time_resnet() -> None:

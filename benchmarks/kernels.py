@@ -13,7 +13,7 @@ import jax.numpy as jnp
 from jax import Array
 from jax.stages import Compiled
 
-from gradreduce.cli._bench._timing import describe_setup, median_ms
+from gradreduce.cli._measure import describe_setup, median_ms
 from gradreduce.compression import TwoBit
 
 BASELINE = "residual + grad"

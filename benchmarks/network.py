@@ -16,9 +16,14 @@ from pathlib import Path
 import link
 
 import gradreduce as gr
-from gradreduce.cli._bench._exchanges import plain_mean, random_gradients, repeated_update
-from gradreduce.cli._bench._presets import PRESETS, Shapes
-from gradreduce.cli._bench._timing import describe_setup, median_ms
+from gradreduce.cli._measure import (
+    describe_setup,
+    median_ms,
+    plain_mean,
+    random_gradients,
+    repeated_update,
+)
+from gradreduce.cli._shapes import PRESETS, Shapes
 
 NAMES = ("fp16", "bf16", "int8", "2bit", "1bit", "topk", "powersgd")
 COMPRESSORS = {**{name: name for name in NAMES}, "2bit auto": gr.compression.TwoBit("auto")}

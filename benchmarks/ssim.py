@@ -21,7 +21,7 @@ from skimage.metrics import structural_similarity
 from ssim_memory import peak_mib, return_freed_memory
 
 from gradreduce import image_losses
-from gradreduce.cli._bench._timing import describe_setup, median_ms
+from gradreduce.cli._measure import describe_setup, median_ms
 
 Images = NDArray[np.float32]  # Two NCHW batches, stacked.
 BATCH, ULTRA_HD = (8, 3, 256, 256), (1, 3, 2160, 3840)

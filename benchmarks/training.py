@@ -13,7 +13,7 @@ import numpy as np
 import optax
 
 import gradreduce as gr
-from gradreduce.cli._bench._timing import describe_setup, median_ms
+from gradreduce.cli._measure import describe_setup, median_ms
 
 REPLICAS, IDS, WIDTH = 2, 4096, 64
 

@@ -6,10 +6,9 @@ import jobs
 import pytest
 
 from gradreduce.cli import main
-from gradreduce.cli._bench._measure import Measurement
-from gradreduce.cli._bench._presets import PRESETS
-from gradreduce.cli._bench._report import recommend
-from gradreduce.cli._bench._shapes_file import read_shapes
+from gradreduce.cli._bench import recommend
+from gradreduce.cli._measure import Measurement
+from gradreduce.cli._shapes import PRESETS, read_shapes
 
 QUICK = ["--rounds", "1", "--compressors", "none", "bf16"]
 
@@ -28,7 +27,7 @@ def test_presets_have_the_published_sizes(name, leaves, parameters):
     assert (len(PRESETS[name]), sum(map(math.prod, PRESETS[name]))) == (leaves, parameters)
 
 
-@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig"])
 @pytest.mark.parametrize(
     "text",
     [
@@ -61,6 +60,14 @@ def test_a_bad_file_is_named(text, message, tmp_path, capsys):
     with pytest.raises(SystemExit, match="2"):
         main(["bench", "--shapes", str(tmp_path / "file")])
     assert message in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("encoding", ["utf-16", "utf-32", "cp1252"])
+def test_another_encoding_is_refused_with_the_fix(encoding, tmp_path, capsys):
+    (tmp_path / "file").write_text("café: 3x4", encoding)
+    with pytest.raises(SystemExit, match="2"):
+        main(["bench", "--shapes", str(tmp_path / "file")])
+    assert "Save it as UTF-8" in capsys.readouterr().err
 
 
 @pytest.mark.parametrize(

@@ -3,7 +3,7 @@
 import argparse
 from collections.abc import Sequence
 
-from gradreduce.cli._bench._command import define_bench
+from gradreduce.cli._bench import define_bench
 from gradreduce.cli._run import define_run
 
 __all__ = ["main"]

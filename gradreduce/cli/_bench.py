@@ -1,4 +1,4 @@
-"""The options and the output of `gradreduce bench`."""
+"""`gradreduce bench`: its options, its recommendation and its output."""
 
 import argparse
 import contextlib
@@ -12,14 +12,14 @@ from pathlib import Path
 import jax
 
 from gradreduce import cluster
-from gradreduce.cli._bench._measure import measure
-from gradreduce.cli._bench._presets import PRESETS, Shapes
-from gradreduce.cli._bench._report import recommend, table
-from gradreduce.cli._bench._shapes_file import FORMAT, read_shapes
-from gradreduce.cli._bench._timing import describe_setup
+from gradreduce.cli._measure import BASELINE, Measurement, describe_setup, measure
 from gradreduce.cli._options import integer_from
+from gradreduce.cli._shapes import FORMAT, PRESETS, Shapes, read_shapes
 from gradreduce.compression import TwoBit
 from gradreduce.compression._registry import BY_NAME
+
+# A smaller gain is within the noise, and not worth any loss of accuracy.
+WORTHWHILE = 1.2
 
 _DESCRIPTION = """\
 Time each compressor beside a plain pmean, on this job's devices and link, and recommend one or
@@ -59,6 +59,8 @@ def _shapes(name: str) -> Shapes:
         return read_shapes(Path(name))
     except OSError as error:
         raise argparse.ArgumentTypeError(f"cannot read {name}: {error.strerror}") from None
+    except UnicodeError:
+        raise argparse.ArgumentTypeError(f"{name} is not UTF-8 text. Save it as UTF-8.") from None
     except ValueError as error:
         raise argparse.ArgumentTypeError(f"{name}: {error}. Give {FORMAT}") from None
 
@@ -91,6 +93,35 @@ def _bench(options: argparse.Namespace) -> int:
         print(f"{describe_setup()}; {len(shapes):,} leaves, {elements:,} float32 values")
         print(table(results), _NOTE, f"Recommended: {advice} ({reason}).", sep="\n\n")
     return 0
+
+
+def recommend(measurements: list[Measurement]) -> tuple[str, str]:
+    """A compressor's name or "none", and the reason."""
+    by_name = {found.name: found for found in measurements}
+    if by_name[BASELINE].bytes_per_step == 0:
+        return "none", "one replica sends nothing; use gradreduce run, or several devices"
+    exact = max(found.speedup for found in measurements if found.name in (BASELINE, "none"))
+    lossy = [found for found in measurements if found.name not in (BASELINE, "none")]
+    gains = [found for found in lossy if found.speedup >= WORTHWHILE * exact]
+    if not gains:
+        return "none", f"no compressor is {WORTHWHILE}x as fast as an exact mean here"
+    fastest = max(found.speedup for found in gains)
+    close = [found for found in gains if found.speedup * WORTHWHILE >= fastest]
+    best = min(close, key=lambda found: found.error)
+    saved = best.time_ms * (best.speedup - 1)
+    return best.name, (
+        f"the most accurate of the fastest. It saves {saved:.3g} ms an exchange; weigh that "
+        f"against your whole step, and check the model's quality"
+    )
+
+
+def table(measurements: list[Measurement]) -> str:
+    lines = [f"{'':<10}{'time, ms':>10}{'speed-up':>10}{'bytes sent':>15}{'error':>10}"]
+    lines += [
+        f"{name:<10}{time_ms:>10.2f}{speedup:>9.2f}x{sent:>15,}{error:>10.2g}"
+        for name, time_ms, speedup, sent, error in measurements
+    ]
+    return "\n".join(lines)
 
 
 def _check_same_work(work: str) -> None:

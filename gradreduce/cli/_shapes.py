@@ -1,12 +1,11 @@
-"""Reads the gradient shapes that a user lists in a file."""
+"""The gradient shapes to measure: those of well-known models, or a user's, from a file."""
 
-import codecs
 import json
 import re
 from pathlib import Path
 from typing import Any
 
-from gradreduce.cli._bench._presets import Shapes
+Shapes = list[tuple[int, ...]]
 
 FORMAT = (
     "one shape a line, such as '1024x1024' or 'dense/kernel: (3, 3, 64)', or JSON lists of sizes "
@@ -19,9 +18,37 @@ _LINE = re.compile(
 )
 
 
+def _resnet50() -> Shapes:
+    def normalised(size: int, inputs: int, outputs: int) -> Shapes:
+        return [(size, size, inputs, outputs), (outputs,), (outputs,)]
+
+    shapes, inputs = normalised(7, 3, 64), 64
+    for width, blocks in ((64, 3), (128, 4), (256, 6), (512, 3)):
+        shapes += normalised(1, inputs, 4 * width)
+        for _ in range(blocks):
+            shapes += normalised(1, inputs, width) + normalised(3, width, width)
+            shapes += normalised(1, width, 4 * width)
+            inputs = 4 * width
+    return [*shapes, (inputs, 1000), (1000,)]
+
+
+def _gpt2(width: int = 768) -> Shapes:
+    norm: Shapes = [(width,), (width,)]
+    dense = ((width, 3 * width), (width, width), (width, 4 * width), (4 * width, width))
+    block = 2 * norm + [shape for matrix in dense for shape in (matrix, matrix[1:])]
+    return [(50257, width), (1024, width), *12 * block, *norm]
+
+
+PRESETS: dict[str, Shapes] = {
+    "matrices": [(1024, 1024) for _ in range(8)],
+    "resnet50": _resnet50(),
+    "gpt2": _gpt2(),
+}
+
+
 def read_shapes(path: Path) -> Shapes:
     """Raises ValueError, with the line, for anything that is not a shape."""
-    text = _decoded(path.read_bytes())
+    text = path.read_text(encoding="utf-8-sig")
     try:
         document = json.loads(text)
     except json.JSONDecodeError:
@@ -30,14 +57,6 @@ def read_shapes(path: Path) -> Shapes:
     if not any(0 not in shape for shape in shapes):
         raise ValueError("it holds no shape with any elements")
     return shapes
-
-
-def _decoded(data: bytes) -> str:
-    # PowerShell's redirection writes UTF-16. Only digits matter, so odd letters may be lost.
-    if data.startswith((codecs.BOM_UTF32_LE, codecs.BOM_UTF32_BE)):
-        return data.decode("utf-32")
-    is_wide = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
-    return data.decode("utf-16" if is_wide else "utf-8-sig", errors="replace")
 
 
 def _from_json(node: Any) -> Shapes:

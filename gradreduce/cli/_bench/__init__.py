@@ -1,1 +1,0 @@
-"""`gradreduce bench`: times each compressor on the devices and link at hand."""
