@@ -9,7 +9,7 @@ import numpy as np
 
 from gradreduce import cluster
 from gradreduce.core.paths import shown
-from gradreduce.reducer import DistributedGradReducer
+from gradreduce.reducer import DistributedGradReducer, treatments
 
 # These may be functions, so they are compared by their effect on each leaf.
 _PER_LEAF_OPTIONS = ("allreduce_filter", "ps_parameters", "compression")
@@ -35,9 +35,8 @@ def check_agreement(
             if option.name not in _PER_LEAF_OPTIONS:
                 facts[f"the reducer's {option.name}"] = repr(getattr(reducer, option.name))
         numbers = jax.tree.map(lambda x: x if _is_number(x) else None, tree)
-        for rule in reducer._plan(numbers).rules:
-            treatment = repr(rule.algorithm) if rule.is_shared else "local"
-            facts[f"the compression or filter for {name}{rule.key}"] = treatment
+        for key, treatment in treatments(reducer, numbers).items():
+            facts[f"the compression or filter for {name}{key}"] = treatment or "local"
     texts = cluster.allgather_text(json.dumps(facts), f"check_agreement({name})")
     first, *others = map(json.loads, texts)
     for rank, theirs in enumerate(others, start=1):

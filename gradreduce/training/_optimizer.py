@@ -1,21 +1,17 @@
 """Reduce, then optimize: the part that `DistributedOptimizer` and `TrainStep` share."""
 
-import functools
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import jax
-import jax.numpy as jnp
 import optax
-from jax import Array
 
-from gradreduce.compression._algorithm import all_finite
-from gradreduce.core.axis import Axis
-from gradreduce.core.row_tensor import cleared, densify, is_rows, map_values
+from gradreduce.core.placement import Held, Placement, declare
+from gradreduce.core.row_tensor import cleared, densify, is_rows
 from gradreduce.core.varying import cond_or_idle
-from gradreduce.reducer import DistributedGradReducer, ReducerState
+from gradreduce.reducer import DistributedGradReducer, ReducerState, Reduction, reduce_window
 from gradreduce.sparse import RowwiseTransformation
-from gradreduce.training._probes import refuse_coupling
+from gradreduce.training._dependence import local_state
 
 
 class OptimizerState(NamedTuple):
@@ -23,11 +19,11 @@ class OptimizerState(NamedTuple):
     inner: Any
 
 
-class Stepped(NamedTuple):
-    updates: Any
-    state: OptimizerState
-    stepped: Array  # whether the inner optimizer ran
-    skipped: Array  # whether a window ended and was thrown away
+@declare.register
+def _declare(state: OptimizerState) -> OptimizerState:
+    # In a step of the user's own, nothing promises that the replicas' inner states are equal.
+    inner = jax.tree.map(lambda _: Placement(Held.PER_REPLICA), state.inner)
+    return OptimizerState(declare(state.reducer), inner)
 
 
 class _DistributedTransformation(optax.GradientTransformationExtraArgs):  # type: ignore[misc]
@@ -55,10 +51,8 @@ def DistributedOptimizer(
         if core.reducer.accumulation_steps > 1:
             grads = densify(grads)  # init saw the parameters, so the buffers are dense
         # Not in init, which does not know the keywords that the optimizer needs.
-        refuse_coupling(optimizer, core.reducer, grads, extra)
-        keys = _unwrapped_keys(state.reducer, grads)
-        result = core.update(grads, _rekeyed(state, keys), params, weight, extra)
-        return result.updates, _rekeyed(result.state, {new: old for old, new in keys.items()})
+        local_state(optimizer, core.reducer, grads, **extra)
+        return core.update(grads, state, params, weight, extra)[:2]
 
     return _DistributedTransformation(lambda params: core.init(params, params), update)
 
@@ -88,67 +82,25 @@ class ReducingOptimizer:
 
     def update(
         self, grads: Any, state: OptimizerState, params: Any, weight: Any, extra: dict[str, Any]
-    ) -> Stepped:
-        reduced, reducer_state = self.reducer.update(grads, state.reducer, weight)
-        if self.skips_overflow:
-            # Unscaled gradients come in float32, and may overflow on the way back.
-            reduced = jax.tree.map(_in_dtype_of, reduced, params, is_leaf=is_rows)
+    ) -> tuple[Any, OptimizerState, Reduction]:
+        # Unscaled gradients come in float32, and may overflow on the way back.
+        skipping = {"skip_overflow": True, "like": params} if self.skips_overflow else {}
+        window = reduce_window(self.reducer, grads, state.reducer, weight, **skipping)
 
-        def optimize() -> tuple[Any, Any]:
+        def optimize() -> Any:
             is_rowwise = isinstance(self.optimizer, RowwiseTransformation)
-            grads = reduced if is_rowwise else densify(reduced)
+            grads = window.grads if is_rowwise else densify(window.grads)
             arguments = {**extra, "grad": grads} if extra.get("grad") is REDUCED else extra
             inner = optax.with_extra_args_support(self.optimizer)
-            updates, inner_state = inner.update(grads, state.inner, params, **arguments)
-            return updates, inner_state
+            return tuple(inner.update(grads, state.inner, params, **arguments))
 
-        def rest(zeros: tuple[Any, Any]) -> tuple[Any, Any]:
+        def rest(zeros: Any) -> Any:
             return jax.tree.map(cleared, zeros[0], is_leaf=is_rows), state.inner
 
-        stepped, skipped = jnp.array(True), jnp.array(False)
-        if self.reducer.accumulation_steps > 1:
-            stepped = self.reducer.is_boundary(reducer_state)
-        if self.skips_overflow:
-            skipped = stepped & self._overflowed(reduced)
-            stepped &= ~skipped
-            keep = functools.partial(jnp.where, skipped)
-            reducer_state = reducer_state._replace(
-                compressor=jax.tree.map(keep, state.reducer.compressor, reducer_state.compressor)
-            )
-            # A skipped window is no part of the warm-up. Later ones count, for is_boundary.
-            is_warming = state.reducer.windows < self.reducer.warmup_steps
-            windows = jnp.where(skipped & is_warming, state.reducer.windows, reducer_state.windows)
-            reducer_state = reducer_state._replace(windows=windows)
-        always_steps = self.reducer.accumulation_steps == 1 and not self.skips_overflow
-        updates, inner = optimize() if always_steps else cond_or_idle(stepped, optimize, rest)
-        return Stepped(updates, OptimizerState(reducer_state, inner), stepped, skipped)
-
-    def _overflowed(self, reduced: Any) -> Array:
-        # Local leaves differ between replicas, so the verdict must be exchanged.
-        finite = jnp.all(jnp.array([all_finite(x) for x in jax.tree.leaves(reduced)]))
-        return Axis.bind(self.reducer.axis_name).max((~finite).astype(jnp.int32)) > 0
+        counts = window.counts
+        updates, inner = optimize() if counts is True else cond_or_idle(counts, optimize, rest)
+        return updates, OptimizerState(window.state, inner), window
 
 
 # As the extra argument `grad`, stands for the reduced gradient.
 REDUCED = object()
-
-
-def _in_dtype_of(grad: Any, param: Array) -> Any:
-    return map_values(lambda x: x.astype(param.dtype), grad)
-
-
-def _unwrapped_keys(state: ReducerState, grads: Any) -> dict[str, str]:
-    """`nnx.Optimizer` gives init Variables, whose paths end in `.value`, and update bare arrays."""
-    named = jax.tree.leaves_with_path(grads, is_leaf=is_rows)
-    paths = {jax.tree_util.keystr(path) for path, _ in named}
-    stray = {*state.compressor, *state.accumulated} - paths
-    return {f"{path}.value": path for path in paths if f"{path}.value" in stray}
-
-
-def _rekeyed(state: OptimizerState, keys: dict[str, str]) -> OptimizerState:
-    compressor, accumulated = (
-        {keys.get(key, key): entry for key, entry in entries.items()}
-        for entries in (state.reducer.compressor, state.reducer.accumulated)
-    )
-    reducer = state.reducer._replace(compressor=compressor, accumulated=accumulated)
-    return state._replace(reducer=reducer)

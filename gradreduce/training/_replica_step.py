@@ -12,14 +12,15 @@ from jax import Array
 from gradreduce.bprop import mirror
 from gradreduce.core.axis import Axis
 from gradreduce.core.dtypes import widen
+from gradreduce.core.paths import shown
+from gradreduce.core.placement import Held, Placement, declare
 from gradreduce.core.row_tensor import is_rows, map_values
-from gradreduce.reducer._window import share, weighted
+from gradreduce.reducer import declare_reducer_state, share, starts_window, weighted
 from gradreduce.sparse import Rows, apply_updates, sparse_value_and_grad
+from gradreduce.training._dependence import local_keys, local_state, reads_value
 from gradreduce.training._loss_scale import LossScale, LossScaleState, first_scale, next_scale
-from gradreduce.training._model_state import average, check_returned, own_copy
 from gradreduce.training._optimizer import REDUCED, OptimizerState, ReducingOptimizer
-from gradreduce.training._partition import Frozen, combine
-from gradreduce.training._probes import reads_value
+from gradreduce.training._partition import Frozen, average, check_returned, combine, own_copy
 
 
 class WindowLoss(NamedTuple):
@@ -27,6 +28,14 @@ class WindowLoss(NamedTuple):
 
     mean: Array
     weight: Array
+
+
+@jax.tree_util.register_static
+@dataclass(frozen=True)
+class Layout:
+    """What is known of a state while tracing. Leaves are named by their paths in the state."""
+
+    local: frozenset[str]  # parameters and optimizer state that differ between replicas
 
 
 class TrainState(NamedTuple):
@@ -41,6 +50,18 @@ class TrainState(NamedTuple):
     step: Array
     weighted: tuple[()] | None = None  # () under a weight_fn: a mark for resizing, with no leaf
     window_loss: WindowLoss | None = None  # only where the optimizer reads a window's loss
+    layout: Layout | None = None
+
+
+@declare.register
+def _declare(state: TrainState) -> Any:
+    def place(path: Any, _: Any) -> Placement:
+        is_local = state.layout is None or jax.tree_util.keystr(path) in state.layout.local
+        return Placement(Held.PER_REPLICA if is_local else Held.REPLICATED)
+
+    placed = jax.tree.map_with_path(place, state)
+    reducer = declare_reducer_state(state.opt_state.reducer, state.weighted is not None)
+    return placed._replace(opt_state=placed.opt_state._replace(reducer=reducer))
 
 
 class Metrics(NamedTuple):
@@ -69,9 +90,14 @@ class ReplicaStep:
             grads_like = sparse_value_and_grad(lambda *_: 0.0, self.rows)(params, batch)[1]
         opt_state = self.optimizer.init(params, grads_like)
         state = TrainState(params, frozen, opt_state, model_state, key, scale, jnp.int32(0))
-        state = state._replace(weighted=None if self.weight_fn is None else ())
         optimizer, reducer = self.optimizer.optimizer, self.optimizer.reducer
-        if reducer.accumulation_steps > 1 and reads_value(optimizer, params, reducer.axis_name):
+        marks = local_state(optimizer, reducer, params, value=None, grad=None, value_fn=None)
+        local = {f".params{key}" for key in local_keys(reducer, params)} | {
+            shown(path, ".opt_state.inner") for path, x in jax.tree.leaves_with_path(marks) if x
+        }
+        is_weighted = None if self.weight_fn is None else ()
+        state = state._replace(weighted=is_weighted, layout=Layout(frozenset(local)))
+        if reducer.accumulation_steps > 1 and reads_value(optimizer, reducer, params):
             state = state._replace(window_loss=WindowLoss(jnp.zeros(()), jnp.zeros(())))
         # A weak type would harden in the first step, and the second would compile again.
         return jax.tree.map(_strongly_typed, state), None
@@ -89,22 +115,25 @@ class ReplicaStep:
 
         value, window_loss = loss, state.window_loss
         if window_loss is not None:
-            is_first = state.opt_state.reducer.micro_step == 0
+            is_first = starts_window(state.opt_state.reducer)
             window_loss = _with_loss(window_loss, is_first, loss, weight, axis)
             value = window_loss.mean.astype(loss.dtype)
         # Line searches and schedules that watch the loss ask for these.
         extra = {"value": value, "grad": REDUCED, "value_fn": value_fn}
-        result = self.optimizer.update(grads, state.opt_state, state.params, weight, extra)
+        updates, opt_state, window = self.optimizer.update(
+            grads, state.opt_state, state.params, weight, extra
+        )
+        skipped = jnp.asarray(window.overflowed)
         model_state = average(model_state, weight, axis)
         scale, is_usable = state.loss_scale, jnp.array(True)
         if self.loss_scale is not None and scale is not None:
-            scale = next_scale(self.loss_scale, scale, result.stepped, result.skipped)
-            is_usable = jnp.isfinite(loss) & ~result.skipped
+            scale = next_scale(self.loss_scale, scale, window.counts, skipped)
+            is_usable = jnp.isfinite(loss) & ~skipped
         if weight is not None:
             is_usable &= axis.sum(jnp.asarray(weight, jnp.float32)) != 0
         state = state._replace(
-            params=apply_updates(state.params, result.updates),
-            opt_state=result.state,
+            params=apply_updates(state.params, updates),
+            opt_state=opt_state,
             model_state=jax.tree.map(
                 functools.partial(_newer_if, is_usable), model_state, state.model_state
             ),
@@ -113,7 +142,7 @@ class ReplicaStep:
             window_loss=window_loss,
         )
         shown_scale = jnp.float32(1) if scale is None else scale.scale
-        return (state, aux), Metrics(loss, None, result.skipped, shown_scale)
+        return (state, aux), Metrics(loss, None, skipped, shown_scale)
 
     def _gradient(self, loss_fn: Any, state: TrainState, batch: Any) -> tuple[Any, Any]:
         scale = None if state.loss_scale is None else state.loss_scale.scale

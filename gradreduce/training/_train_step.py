@@ -11,17 +11,22 @@ from jax.sharding import Mesh
 
 from gradreduce import cluster
 from gradreduce.core.checks import refuse_live_modules
-from gradreduce.reducer import DistributedGradReducer
+from gradreduce.reducer import DistributedGradReducer, keeps_state
 from gradreduce.sparse import Rows
 from gradreduce.training._agreement import check_agreement
-from gradreduce.training._local_leaves import local_keys, stacked_by_replica
+from gradreduce.training._dependence import local_keys
 from gradreduce.training._loss_scale import LossScale, as_loss_scale
-from gradreduce.training._mapping import Replicas
 from gradreduce.training._optimizer import ReducingOptimizer
 from gradreduce.training._partition import combine, partition
-from gradreduce.training._probes import refuse_coupling
 from gradreduce.training._replica_step import Metrics, ReplicaStep, TrainState
-from gradreduce.training._replicas import dtype_of, from_host, to_host, unreplicate
+from gradreduce.training._replicas import (
+    Replicas,
+    dtype_of,
+    from_host,
+    stacked_rows,
+    to_host,
+    unreplicate,
+)
 
 
 class TrainStep:
@@ -112,11 +117,9 @@ class TrainStep:
             check_agreement(trained, self._reducer, name="params")
             check_agreement(described, name="TrainStep")
             start = _from_rank_zero(start)
-        offered = dict.fromkeys(("value", "grad", "value_fn"))
-        refuse_coupling(optimizer, self._reducer, trained, offered)
         batch = None
         if self._replica_step.rows is not None:
-            if example_batch is None and self._reducer_keeps_state(trained):
+            if example_batch is None and keeps_state(self._reducer, trained):
                 raise ValueError(
                     "With rows=, the reducer's state depends on the number of ids in a batch. "
                     "Pass example_batch= to init."
@@ -136,7 +139,7 @@ class TrainStep:
             if signature not in self._agreed_batches:
                 check_agreement(batch, name="batch")
                 self._agreed_batches.add(signature)
-        if jax.default_backend() == "cpu":
+        if self._replicas.sharding.mesh.devices.flat[0].platform == "cpu":
             # JAX 0.10 deadlocks when the collectives of many queued steps take all its threads.
             jax.block_until_ready(state.step)
         (state, aux), metrics = self._step(state, parts)
@@ -147,22 +150,17 @@ class TrainStep:
         self._check(state)
         like = jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape[1:], x.dtype), state.params)
         local = local_keys(self._reducer, like)
-        trained = jax.tree.map_with_path(
-            lambda path, x: (
-                stacked_by_replica(x) if jax.tree_util.keystr(path) in local else unreplicate(x)
-            ),
-            state.params,
-        )
-        return combine(trained, unreplicate(state.frozen))
+
+        def copy(path: Any, x: Array) -> Any:
+            is_local = jax.tree_util.keystr(path) in local
+            return from_host(stacked_rows(x), x.dtype) if is_local else unreplicate(x)
+
+        return combine(jax.tree.map_with_path(copy, state.params), unreplicate(state.frozen))
 
     def model_state(self, state: TrainState) -> Any:
         """A copy of the model state, such as batch statistics."""
         self._check(state)
         return unreplicate(state.model_state)
-
-    def _reducer_keeps_state(self, trained: Any) -> bool:
-        state = jax.eval_shape(self._reducer.init, trained)
-        return bool(state.compressor or state.accumulated)
 
     @staticmethod
     def _check(state: TrainState) -> None:
