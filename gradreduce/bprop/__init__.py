@@ -13,8 +13,14 @@ from gradreduce.bprop._collectives import (
     reduce_scatter,
     virtual_div,
 )
-from gradreduce.bprop._mirrors import mirror, mirror_counted_step, mirror_mini_step
-from gradreduce.bprop._rules import mirror_counted_step_rule, mirror_mini_step_rule, mirror_rule
+from gradreduce.bprop._mirrors import (
+    mirror,
+    mirror_counted_step,
+    mirror_counted_step_rule,
+    mirror_mini_step,
+    mirror_mini_step_rule,
+    mirror_rule,
+)
 
 __all__ = [
     "all_gather",

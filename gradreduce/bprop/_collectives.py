@@ -41,8 +41,7 @@ def all_reduce(
     if op == "sum":
         return _linear(x, axis, _sum(axis), _sum(axis), divisor)
     rule = _product if op == "prod" else functools.partial(_extreme, largest=op == "max")
-    leaves, structure = _varying_leaves(x, axis)
-    result: Tree = jax.tree.unflatten(structure, [rule(leaf, axis, divisor) for leaf in leaves])
+    result: Tree = jax.tree.map(lambda leaf: rule(leaf, axis, divisor), _varying(x, axis))
     return result
 
 
@@ -99,11 +98,8 @@ def virtual_div(x: Tree, divisor: float | Array) -> Tree:
         if not is_finite_number(value) or value == 0:
             raise ValueError(f"divisor must be a finite number other than 0; got {divisor!r}.")
 
-    def divided(leaf: Any) -> Any:
-        is_float = jnp.issubdtype(jnp.result_type(leaf), jnp.inexact)
-        return _virtual_div(leaf, lax.stop_gradient(divisor)) if is_float else leaf
-
-    result: Tree = jax.tree.map(divided, x)
+    divisor = lax.stop_gradient(divisor)
+    result: Tree = jax.tree.map(lambda y: _virtual_div(y, divisor) if _is_float(y) else y, x)
     return result
 
 
@@ -118,22 +114,21 @@ _virtual_div.defvjp(
 )
 
 
-def _varying_leaves(x: Any, axis: Axis) -> tuple[list[Array], Any]:
+def _varying(x: Any, axis: Axis) -> Any:
     refuse_sparse(x, "x")
-    leaves, structure = jax.tree.flatten(x)
-    return [axis.vary(jnp.asarray(leaf)) for leaf in leaves], structure
+    return jax.tree.map(lambda leaf: axis.vary(jnp.asarray(leaf)), x)
+
+
+def _is_float(leaf: Any) -> bool:
+    return jnp.issubdtype(jnp.result_type(leaf), jnp.inexact)
 
 
 def _linear(x: Tree, axis: Axis, forward: Linear, adjoint: Linear, divisor: int = 1) -> Tree:
-    leaves, structure = _varying_leaves(x, axis)
-    is_float = [jnp.issubdtype(leaf.dtype, jnp.inexact) for leaf in leaves]
-    floats = [leaf for leaf, flag in zip(leaves, is_float, strict=True) if flag]
-    others = [leaf for leaf, flag in zip(leaves, is_float, strict=True) if not flag]
-    mapped = {
-        True: iter(_adjoint_pair(forward, adjoint, 1, divisor, floats)),
-        False: iter(forward(others, 1)),
-    }
-    result: Tree = jax.tree.unflatten(structure, [next(mapped[flag]) for flag in is_float])
+    x = _varying(x, axis)
+    leaves = jax.tree.leaves(x)
+    floats = iter(_adjoint_pair(forward, adjoint, 1, divisor, list(filter(_is_float, leaves))))
+    others = iter(forward([leaf for leaf in leaves if not _is_float(leaf)], 1))
+    result: Tree = jax.tree.map(lambda leaf: next(floats if _is_float(leaf) else others), x)
     return result
 
 

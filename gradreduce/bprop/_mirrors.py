@@ -1,4 +1,7 @@
-"""Mirrors: the identity going forward, a reduction going back."""
+"""Mirrors, the identity going forward and a reduction going back, each with its backward rule.
+
+The rules are also functions of the gradient, which may hold RowTensors.
+"""
 
 from collections.abc import Callable
 from typing import Any
@@ -8,22 +11,13 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from gradreduce.bprop._rules import (
-    divisor_for,
-    is_last_step,
-    mirror_counted_step_rule,
-    mirror_mini_step_rule,
-    mirror_rule,
-)
+from gradreduce.core import checks
 from gradreduce.core.axis import Axis, AxisName
-from gradreduce.core.checks import (
-    refuse_derivative,
-    refuse_live_modules,
-    refuse_replicated,
-    refuse_sparse,
-)
+from gradreduce.core.dtypes import widen
 from gradreduce.core.paths import shown
+from gradreduce.core.row_tensor import RowTensor, check_single, densify, is_rows, map_values
 from gradreduce.core.varying import Tree, vary_over, varying_axes
+from gradreduce.exchange import Exchange, divide, gather_rows, run, sum_exactly
 
 _SECOND_DERIVATIVE = (
     "A gradient that came through a mirror or reducer.wrap cannot be differentiated again. Take "
@@ -39,10 +33,19 @@ def mirror(
     With `mean_flag` the sum is divided by `dev_num`, by default the replica count.
     """
     axis = Axis.bind(axis_name)
-    divisor_for(axis, mean_flag, dev_num)
-    return with_backward_rule(
-        x, axis, lambda dout, _: mirror_rule(dout, axis_name, mean_flag=mean_flag, dev_num=dev_num)
-    )
+    divisor = _divisor(axis, mean_flag, dev_num)
+    return with_backward_rule(x, axis, lambda dout, _: _plain_rule(dout, axis, divisor))
+
+
+def mirror_rule(
+    dout: Tree, axis_name: AxisName, *, mean_flag: bool = False, dev_num: int | None = None
+) -> Tree:
+    """The backward rule of `mirror`: `s * AR(dout)`. RowTensors are all-gathered.
+
+    `AR` is the sum over replicas, and `s` is `1 / dev_num` with `mean_flag`, else 1.
+    """
+    axis = Axis.bind(axis_name)
+    return _plain_rule(dout, axis, _divisor(axis, mean_flag, dev_num))
 
 
 def mirror_mini_step(
@@ -59,15 +62,29 @@ def mirror_mini_step(
     Early on, the gradient is the local one, scaled as in `mirror`; add it to `accumulated`.
     With `do_mirror`, which may be traced, it is the whole window's gradient over all replicas.
     """
-
-    def rule(dout: Any, sums: Any, flag: Any) -> Any:
-        return mirror_mini_step_rule(
-            dout, sums, axis_name, do_mirror=flag, mean_flag=mean_flag, dev_num=dev_num
-        )
-
     axis = Axis.bind(axis_name)
-    divisor_for(axis, mean_flag, dev_num)
-    return _accumulation_mirror(x, accumulated, do_mirror, axis, rule)
+    divisor = _divisor(axis, mean_flag, dev_num)
+    return _accumulation_mirror(x, accumulated, axis, divisor, do_mirror, subtract=False)
+
+
+def mirror_mini_step_rule(
+    dout: Tree,
+    accumulated: Any,
+    axis_name: AxisName,
+    *,
+    do_mirror: bool | Array,
+    mean_flag: bool = False,
+    dev_num: int | None = None,
+) -> Tree:
+    """The backward rule of `mirror_mini_step`.
+
+    It gives `s * dout`, or with `do_mirror` the final gradient `AR(accumulated + s * dout)`.
+    For a RowTensor, `accumulated` is the sum (`+`) of the earlier results, or None if there were
+    none, and `do_mirror` must be a Python bool, as the two results differ in shape.
+    """
+    axis = Axis.bind(axis_name)
+    divisor = _divisor(axis, mean_flag, dev_num)
+    return _accumulation_rule(dout, accumulated, axis, divisor, do_mirror, subtract=False)
 
 
 def mirror_counted_step(
@@ -86,33 +103,31 @@ def mirror_counted_step(
     gradient. That last addition rounds differently on each replica, so parameters can drift
     apart in their last bits: prefer `mirror_mini_step`.
     """
-
-    def rule(dout: Any, sums: Any, step: Any) -> Any:
-        return mirror_counted_step_rule(
-            dout,
-            step,
-            sums,
-            axis_name,
-            grad_accumulation_step=grad_accumulation_step,
-            mean_flag=mean_flag,
-            dev_num=dev_num,
-        )
-
     axis = Axis.bind(axis_name)
-    divisor_for(axis, mean_flag, dev_num)
-    is_last_step(step, grad_accumulation_step)
-    return _accumulation_mirror(x, accumulated, step, axis, rule)
+    divisor = _divisor(axis, mean_flag, dev_num)
+    is_last = _is_last(step, grad_accumulation_step)
+    return _accumulation_mirror(x, accumulated, axis, divisor, is_last, subtract=True)
 
 
-def _accumulation_mirror(
-    x: Tree, accumulated: Any, when: Any, axis: Axis, rule: Callable[[Any, Any, Any], Any]
+def mirror_counted_step_rule(
+    dout: Tree,
+    step: int | Array,
+    accumulated: Any,
+    axis_name: AxisName,
+    *,
+    grad_accumulation_step: int,
+    mean_flag: bool = False,
+    dev_num: int | None = None,
 ) -> Tree:
-    for path, leaf in jax.tree.leaves_with_path(x):
-        if is_differentiable(leaf):
-            refuse_replicated(leaf, shown(path, "x"), axis)
-    if isinstance(when, jax.core.Tracer):
-        return with_backward_rule(x, axis, lambda dout, op: rule(dout, *op), (accumulated, when))
-    return with_backward_rule(x, axis, lambda dout, sums: rule(dout, sums, when), accumulated)
+    """The backward rule of `mirror_counted_step`.
+
+    It gives `s * dout`, or at the last step `AR(accumulated + s * dout) - accumulated`.
+    RowTensors work as in `mirror_mini_step_rule`, and need `step` as a Python int.
+    """
+    axis = Axis.bind(axis_name)
+    divisor = _divisor(axis, mean_flag, dev_num)
+    is_last = _is_last(step, grad_accumulation_step)
+    return _accumulation_rule(dout, accumulated, axis, divisor, is_last, subtract=True)
 
 
 def is_differentiable(leaf: Any) -> bool:
@@ -126,8 +141,8 @@ def with_backward_rule(
 
     `dout` is local to the replica, and has None for each leaf that cannot be differentiated.
     """
-    refuse_live_modules(x, "The first argument")
-    refuse_sparse(x, "The first argument")
+    checks.refuse_live_modules(x, "The first argument")
+    checks.refuse_sparse(x, "The first argument")
     structure: Any
     leaves, structure = jax.tree.flatten(x)
     floats = [leaf if is_differentiable(leaf) else None for leaf in leaves]
@@ -139,7 +154,8 @@ def with_backward_rule(
 
     def backward(operands: Any, dout: list[Any]) -> tuple[list[Any], None]:
         grads = rule(
-            jax.tree.unflatten(structure, refuse_derivative(dout, _SECOND_DERIVATIVE)), operands
+            jax.tree.unflatten(structure, checks.refuse_derivative(dout, _SECOND_DERIVATIVE)),
+            operands,
         )
         return [
             None if names is None else vary_over(grad, names)
@@ -153,3 +169,107 @@ def with_backward_rule(
         [leaf if new is None else new for leaf, new in zip(leaves, mirrored, strict=True)],
     )
     return result
+
+
+def _divisor(axis: Axis, mean_flag: bool, dev_num: int | None) -> int:
+    count = axis.size if dev_num is None else checks.whole_number("dev_num", dev_num)
+    return count if mean_flag else 1
+
+
+def _is_last(step: int | Array, steps: int) -> bool | Array:
+    checks.whole_number("grad_accumulation_step", steps)
+    if jnp.ndim(step) == 0 and not isinstance(step, jax.core.Tracer) and int(step) > steps:
+        raise ValueError(
+            f"step is {step}, beyond grad_accumulation_step={steps}. Count from 1 in each window."
+        )
+    return step == steps
+
+
+def _plain_rule(dout: Tree, axis: Axis, divisor: int) -> Tree:
+    leaves, structure = _local_leaves(dout, axis)
+    result: Tree = structure.unflatten(run([_reduce(x, axis, divisor) for x in leaves], axis))
+    return result
+
+
+def _accumulation_mirror(
+    x: Tree, accumulated: Any, axis: Axis, divisor: int, is_last: Any, subtract: bool
+) -> Tree:
+    for path, leaf in jax.tree.leaves_with_path(x):
+        if is_differentiable(leaf):
+            checks.refuse_replicated(leaf, shown(path, "x"), axis)
+    # A Python value stays one, so that only its branch is traced.
+    is_traced = isinstance(is_last, jax.core.Tracer)
+    fixed, traced = (None, is_last) if is_traced else (is_last, None)
+
+    def rule(dout: Any, operands: Any) -> Any:
+        flag = operands[1] if is_traced else fixed
+        return _accumulation_rule(dout, operands[0], axis, divisor, flag, subtract)
+
+    return with_backward_rule(x, axis, rule, (accumulated, traced))
+
+
+def _accumulation_rule(
+    dout: Tree, accumulated: Any, axis: Axis, divisor: int, is_last: Any, subtract: bool
+) -> Tree:
+    if jnp.ndim(is_last) != 0:
+        raise ValueError(f"do_mirror and step must be scalars; got shape {jnp.shape(is_last)}.")
+    leaves, structure = _local_leaves(dout, axis)
+    leaves, sums = _paired(leaves, structure, accumulated)
+    scaled = [map_values(lambda x: divide(widen(x), divisor), x) for x in leaves]
+
+    def narrowed(result: Any, like: Any) -> Any:
+        return map_values(lambda x: x.astype(like.dtype), result)
+
+    def finish(x: Any, z: Any, like: Any) -> Exchange[Any]:
+        total = jax.tree.map(axis.vary, (yield from _reduce(x if z is None else z + x, axis, 1)))
+        if subtract and z is not None:
+            total += map_values(jnp.negative, z)
+        return narrowed(total, like)
+
+    def last() -> Any:
+        return structure.unflatten(run(list(map(finish, scaled, sums, leaves)), axis))
+
+    def early() -> Any:
+        return structure.unflatten(map(narrowed, scaled, leaves))
+
+    is_traced = isinstance(is_last, jax.core.Tracer)
+    if is_traced and any(map(is_rows, leaves)):
+        raise ValueError(
+            "A RowTensor grows when it is gathered, so do_mirror or step must be a Python value, "
+            "not a traced one. DistributedGradReducer(accumulation_steps=...) has no such limit."
+        )
+    chosen: Tree = lax.cond(is_last, last, early) if is_traced else (last if is_last else early)()
+    return chosen
+
+
+def _reduce(leaf: Any, axis: Axis, divisor: int) -> Exchange[Any]:
+    if isinstance(leaf, RowTensor):
+        gathered = yield from gather_rows(leaf, axis)
+        return map_values(lambda values: divide(values, divisor), gathered)
+    return (yield from sum_exactly(leaf, divisor))
+
+
+def _local_leaves(dout: Any, axis: Axis) -> tuple[list[Any], Any]:
+    named, structure = jax.tree.flatten_with_path(jax.tree.map(jnp.asarray, dout), is_leaf=is_rows)
+    for path, leaf in named:
+        if is_rows(leaf):
+            check_single(leaf, shown(path, "dout"))
+        checks.refuse_summed(leaf, shown(path, "dout"), axis)
+    return [leaf for _, leaf in named], structure
+
+
+def _paired(leaves: list[Any], structure: Any, accumulated: Any) -> tuple[list[Any], list[Any]]:
+    """The gradient's leaves and their sums so far. Where one of a pair is dense, both are."""
+    try:
+        sums = [None] * len(leaves) if accumulated is None else structure.flatten_up_to(accumulated)
+    except ValueError as error:
+        raise ValueError(f"accumulated must have the gradient's structure. {error}") from None
+    for i, (leaf, z) in enumerate(zip(leaves, sums, strict=True)):
+        if z is not None and np.shape(z) != leaf.shape:
+            raise ValueError(
+                f"accumulated has shape {np.shape(z)} where the gradient has {leaf.shape}. "
+                f"Start each window from zeros of the gradient's shape."
+            )
+        if z is not None and is_rows(z) != is_rows(leaf):
+            leaves[i], sums[i] = densify((leaf, z))
+    return leaves, sums

@@ -153,6 +153,26 @@ def distinct_ids(ids: Array, padding: int) -> Array:
     return jnp.sort(jnp.where(repeats, padding, ordered), stable=False)
 
 
+def refuse_narrowing(x: Any, name: str) -> None:
+    """Refuses 64-bit integers on the host that JAX would wrap around to fit 32 bits."""
+    if (
+        not isinstance(x, np.ndarray | np.generic | int)
+        or (x := np.asarray(x)).dtype.kind not in "iu"
+    ):
+        return
+    limits = np.iinfo(jax.dtypes.canonicalize_dtype(x.dtype))
+    if (
+        x.size
+        and limits.bits < 8 * x.itemsize
+        and not limits.min <= x.min() <= x.max() <= limits.max
+    ):
+        raise ValueError(
+            f"{name} holds {x.max() if x.max() > limits.max else x.min()}, which JAX would wrap "
+            f"around to fit {limits.dtype}. Bring the values into range on the host, as with "
+            f"ids % rows for hashed ids, or turn on jax_enable_x64."
+        )
+
+
 def check_single(rows: RowTensor, name: str = "This RowTensor") -> None:
     """Refuses a RowTensor that is malformed, or is a stack of several."""
     _check_parts(rows)

@@ -1,5 +1,6 @@
 """Optimizers that update only the rows that a sparse gradient touches."""
 
+import functools
 from typing import Any
 
 import jax
@@ -7,7 +8,7 @@ import jax.numpy as jnp
 import optax
 from jax import Array, lax
 
-from gradreduce.core.row_tensor import in_range, is_rows, map_values, with_parts
+from gradreduce.core.row_tensor import in_range, is_rows, map_values
 from gradreduce.core.varying import Tree
 
 
@@ -33,8 +34,7 @@ def rowwise_adagrad(
     dense = optax.scale_by_rss(initial_accumulator_value, eps)
 
     def squares_after(grad: Any, squares: Array) -> Array:
-        added = map_values(lambda x: (x * x.conj()).real, grad)
-        return _add(squares, added)
+        return _add(squares, map_values(lambda x: (x * x.conj()).real, grad))
 
     def scaled(grad: Any, squares: Array) -> Any:
         if is_rows(grad):
@@ -80,14 +80,8 @@ def _with_learning_rate(inner: Any, learning_rate: Any) -> RowwiseTransformation
 
     def update(grads: Any, state: Any, params: Any = None, **_: Any) -> tuple[Any, Any]:
         directions, inner_state = inner.update(grads, state[0])
-        values = jax.tree.map(lambda x: x.values if is_rows(x) else x, directions, is_leaf=is_rows)
-        values, scale_state = scale.update(values, state[1])
-        updates = jax.tree.map(
-            lambda x, new: with_parts(x, values=new) if is_rows(x) else new,
-            directions,
-            values,
-            is_leaf=is_rows,
-        )
-        return updates, (inner_state, scale_state)
+        rate, scale_state = scale.update(jnp.ones(()), state[1])
+        stepped = functools.partial(map_values, lambda x: x * rate.astype(x.dtype))
+        return jax.tree.map(stepped, directions, is_leaf=is_rows), (inner_state, scale_state)
 
     return RowwiseTransformation(lambda params: (inner.init(params), scale.init(params)), update)
