@@ -4,6 +4,7 @@ import sys
 
 import jobs
 import pytest
+from replicas import several_devices
 
 from gradreduce.cli import main
 from gradreduce.cli._bench import recommend
@@ -95,6 +96,7 @@ def check(report, replicas):
     assert report["recommendation"] in ("none", "bf16")
 
 
+@several_devices
 def test_table_and_json_in_one_process(shapes, capsys):
     assert main(["bench", "--shapes", shapes, *QUICK, "--json"]) == 0
     check(json.loads(capsys.readouterr().out), replicas=8)

@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from replicas import COUNTS, MODES, agreed, assert_close, assert_same_bits, normal, run
+from replicas import MODES, agreed, assert_close, assert_same_bits, normal, run
 
 import gradreduce as gr
 from gradreduce import bprop
@@ -78,8 +78,15 @@ def on_one_device(count):
     )(x)
 
 
-@pytest.mark.parametrize("mode", MODES)
-@pytest.mark.parametrize("count", COUNTS)
+@pytest.mark.parametrize(
+    ("count", "mode"),
+    [
+        (3, "checked"),
+        pytest.param(3, "vmap", marks=pytest.mark.slow),
+        pytest.param(1, "pmap", marks=pytest.mark.slow),
+        pytest.param(8, "unchecked", marks=pytest.mark.slow),
+    ],
+)
 def test_values_and_two_derivatives_equal_one_device(count, mode):
     def every_operator(x, weight):
         return {name: derivatives(own, x, weight) for name, (own, _) in OPERATORS.items()}

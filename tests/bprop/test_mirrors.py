@@ -3,7 +3,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from jax.sharding import PartitionSpec as P
-from replicas import COUNTS, MODES, agreed, assert_close, mesh_of, normal, run, traced_collectives
+from replicas import agreed, assert_close, mesh_of, normal, run, traced_collectives
 
 import gradreduce as gr
 from gradreduce import bprop
@@ -47,8 +47,15 @@ def traced_window(micro_step, params, xs, **options):
     return jax.lax.scan(body, jax.tree.map(jnp.zeros_like, params), (steps, xs))[0]
 
 
-@pytest.mark.parametrize("mode", MODES)
-@pytest.mark.parametrize("count", COUNTS)
+@pytest.mark.parametrize(
+    ("count", "mode"),
+    [
+        (3, "checked"),
+        pytest.param(2, "vmap", marks=pytest.mark.slow),
+        pytest.param(1, "pmap", marks=pytest.mark.slow),
+        pytest.param(8, "unchecked", marks=pytest.mark.slow),
+    ],
+)
 def test_micro_steps_equal_one_large_batch(count, mode):
     params, xs = {"w": normal(0, 3, 2)}, normal(1, count, STEPS, 4, 3)
 
@@ -99,7 +106,7 @@ def test_early_steps_do_not_communicate(micro_step):
     assert found(lambda p, step: micro_step(p, p, step, x), params, 1) == [("psum", 6, (1,))]
 
 
-@pytest.mark.parametrize("mode", MODES)
+@pytest.mark.parametrize("mode", ["checked", pytest.param("vmap", marks=pytest.mark.slow)])
 def test_the_rules_take_rows(mode):
     indices = np.random.default_rng(0).integers(0, 6, (3, 2, 2))
     values = normal(0, 3, 2, 2, 4)

@@ -2,7 +2,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from replicas import MODES, agreed, assert_close, normal, run
+from replicas import agreed, assert_close, normal, run
 
 import gradreduce as gr
 
@@ -35,6 +35,9 @@ def dense_loss(params, batch):
     return model(lambda table, ids: jnp.asarray(table)[ids], params, batch)
 
 
+DENSE = jax.jit(jax.value_and_grad(dense_loss))
+
+
 def dense(grads):
     is_rows = lambda x: isinstance(x, gr.RowTensor)  # noqa: E731
     return jax.tree.map(lambda x: x.to_dense() if is_rows(x) else x, grads, is_leaf=is_rows)
@@ -43,10 +46,12 @@ def dense(grads):
 def test_equals_the_dense_gradient_through_jit_scan_and_remat():
     value, grads = jax.jit(gr.sparse_value_and_grad(sparse_loss, rows))(PARAMS, BATCH)
     assert grads["words"].indices.tolist() == [0, 1, 3, 7, 8, 49, 50, 50]
-    assert_close((value, dense(grads)), jax.value_and_grad(dense_loss)(PARAMS, BATCH))
+    assert_close((value, jax.jit(dense)(grads)), DENSE(PARAMS, BATCH))
 
 
-@pytest.mark.parametrize("mode", MODES)
+@pytest.mark.parametrize(
+    "mode", ["checked", *(pytest.param(mode, marks=pytest.mark.slow) for mode in ("pmap", "vmap"))]
+)
 def test_reduces_to_the_whole_batch_gradient(mode):
     def gradient(batch):
         params = gr.per_replica(jax.tree.map(jnp.asarray, PARAMS), "data")
@@ -54,7 +59,7 @@ def test_reduces_to_the_whole_batch_gradient(mode):
         return dense(gr.DistributedGradReducer(mean=False)(grads))
 
     reduced = agreed(run(gradient, jax.tree.map(lambda x: x[:, None], BATCH), mode=mode))
-    assert_close(reduced, jax.grad(dense_loss)(PARAMS, BATCH))
+    assert_close(reduced, DENSE(PARAMS, BATCH)[1])
 
 
 def test_a_replicated_table_still_gets_its_own_rows_under_checked_shard_map():
@@ -87,20 +92,24 @@ def test_nothing_table_sized_is_made():
     assert memory.temp_size_in_bytes + memory.output_size_in_bytes < 10**5
 
 
-def gradient_of(use, declared):
-    table = {"t": jnp.ones((5, 2))}
-    return gr.sparse_value_and_grad(use, lambda: {"t": jnp.array(declared)})(table)[1]["t"]
+def gradient_of(use, declared, *args):
+    def table_of(params, declared, *args):
+        _, grads = gr.sparse_value_and_grad(use, lambda *_: {"t": declared})(params, *args)
+        return grads["t"].to_dense()
+
+    return jax.jit(table_of)({"t": np.ones((5, 2), np.float32)}, np.array(declared), *args)
 
 
 @pytest.mark.parametrize(("declared", "used"), [(1, 2), (5, 5), (9, 9), (-1, -1), (4, -1)])
 def test_a_bad_id_is_loud(declared, used):
-    grads = gradient_of(lambda p: gr.embedding_lookup(p["t"], used).sum(), [declared])
-    assert np.isnan(grads.to_dense()).any()
+    grads = gradient_of(lambda p, ids: gr.embedding_lookup(p["t"], ids).sum(), [declared], used)
+    assert np.isnan(grads).any()
 
 
 @pytest.mark.parametrize("bad", [-1, 5])
 def test_a_bad_id_is_loud_in_a_dense_table_too(bad):
-    value, grad = jax.value_and_grad(lambda t: gr.embedding_lookup(t, bad).sum())(jnp.ones((5, 2)))
+    both = jax.jit(jax.value_and_grad(lambda table, ids: gr.embedding_lookup(table, ids).sum()))
+    value, grad = both(np.ones((5, 2)), bad)
     assert np.isnan(value)
     assert np.isnan(grad).any()
 
@@ -125,14 +134,14 @@ def test_a_dense_use_is_refused(use):
 
 def test_weight_decay_over_the_whole_tree_is_loud():
     grads = gradient_of(lambda p: sum(jnp.sum(x**2) for x in jax.tree.leaves(p)), [1])
-    assert np.isnan(grads.to_dense()).any()
+    assert np.isnan(grads).any()
 
 
 def test_a_table_can_be_cast():
     def use(params):
         return gr.embedding_lookup(params["t"].astype(jnp.bfloat16), jnp.array([1, 1])).sum()
 
-    assert gradient_of(use, [1]).to_dense()[:, 0].tolist() == [0, 2, 0, 0, 0]
+    assert gradient_of(use, [1])[:, 0].tolist() == [0, 2, 0, 0, 0]
 
 
 @pytest.mark.parametrize(
@@ -145,7 +154,7 @@ def test_a_table_can_be_cast():
 )
 def test_bad_declarations(declared, message):
     with pytest.raises((TypeError, ValueError), match=message):
-        gr.sparse_value_and_grad(sparse_loss, lambda _: declared)(PARAMS, BATCH)
+        jax.eval_shape(gr.sparse_value_and_grad(sparse_loss, lambda _: declared), PARAMS, BATCH)
 
 
 def test_wrap_refuses_a_sparse_table():

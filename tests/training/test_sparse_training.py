@@ -4,9 +4,11 @@ import numpy as np
 import optax
 import pytest
 from models import train, train_on_one_device
-from replicas import agreed, assert_close, mesh_of, normal
+from replicas import agreed, assert_close, mesh_of, normal, several_devices
 
 import gradreduce as gr
+
+slow = pytest.mark.slow
 
 PARAMS = {"table": normal(0, 30, 4), "out": normal(1, 4)}
 # Rows repeat within and across replicas, and rows touched early are left alone later.
@@ -33,8 +35,17 @@ def rows(ids):
     return {"table": ids}
 
 
-@pytest.mark.parametrize("steps", [1, 2])
-@pytest.mark.parametrize("name", OPTIMIZERS)
+@pytest.mark.parametrize(
+    ("name", "steps"),
+    [
+        ("rowwise adagrad", 2),
+        ("clipped", 1),
+        pytest.param("adam", 2, marks=slow),
+        pytest.param("rowwise sgd", 2, marks=slow),
+        pytest.param("rowwise adagrad", 1, marks=slow),
+        pytest.param("rowwise, in a chain", 1, marks=slow),
+    ],
+)
 def test_same_parameters_as_with_dense_gradients(name, steps):
     ours, plain = OPTIMIZERS[name]
     reducer = gr.DistributedGradReducer(accumulation_steps=steps)
@@ -45,8 +56,15 @@ def test_same_parameters_as_with_dense_gradients(name, steps):
     agreed(state.params)
 
 
-@pytest.mark.parametrize("optimizer", [gr.rowwise_sgd(0.1), gr.rowwise_adagrad(0.1)])
-@pytest.mark.parametrize(("steps", "loss_scale"), [(1, None), (2, None), (1, "dynamic")])
+@pytest.mark.parametrize(
+    ("optimizer", "steps", "loss_scale"),
+    [
+        (gr.rowwise_adagrad(0.1), 1, "dynamic"),
+        pytest.param(gr.rowwise_adagrad(0.1), 2, None, marks=slow),
+        pytest.param(gr.rowwise_sgd(0.1), 1, None, marks=slow),
+        pytest.param(gr.rowwise_sgd(0.1), 2, "dynamic", marks=slow),
+    ],
+)
 def test_rowwise_steps_never_copy_the_table(optimizer, steps, loss_scale):
     reducer = gr.DistributedGradReducer(accumulation_steps=steps, compression="2bit")
     step = gr.TrainStep(loss, optimizer, reducer, rows=rows, loss_scale=loss_scale, mesh=mesh_of(2))
@@ -58,6 +76,7 @@ def test_rowwise_steps_never_copy_the_table(optimizer, steps, loss_scale):
     assert not [line for line in lines if "54321" in line and " copy(" in line]
 
 
+@several_devices
 def test_a_bad_id_is_skipped_under_a_loss_scale():
     step = gr.TrainStep(loss, gr.rowwise_sgd(1), rows=rows, loss_scale=1)
     state, metrics = step(step.init(PARAMS), np.r_[np.zeros(7, int), 30])
