@@ -6,7 +6,7 @@ accelerator's program, whatever the default backend is.
 
 import functools
 from collections.abc import Callable, Sequence
-from typing import Any, TypeVar
+from typing import Any, Protocol, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -84,6 +84,39 @@ def sequenced_on_cpu(x: Array, after: Array) -> tuple[Array, Array]:
     return x, after
 
 
+class Fence(Protocol):
+    """Runs a step and has XLA store its result, not compute it again in each consumer."""
+
+    def __call__(self, step: Callable[[], Result]) -> Result: ...
+
+
+def with_fences(
+    work: Callable[[Fence], Result], *, on_cpu: Callable[[], Result] | None = None
+) -> Result:
+    """`work(fence)`, given the platform's fence. A CPU runs `on_cpu` instead, if there is one."""
+    result: Result = lax.platform_dependent(
+        cpu=on_cpu or (lambda: work(cpu_fence())),
+        default=lambda: work(lambda step: lax.optimization_barrier(step())),
+    )
+    return result
+
+
+def cpu_fence(always: Array | None = None) -> Fence:
+    """A branch, which JAX 0.10 keeps where it drops a barrier. A GPU's would wait for the host.
+
+    `always` is true in a way that the compiler cannot see. In a loop it must depend on the turn,
+    or JAX splits the branches up.
+    """
+    condition = lax.optimization_barrier(jnp.array(True)) if always is None else always
+
+    def fence(step: Callable[[], Result]) -> Result:
+        once = jax.jit(step)
+        result: Result = lax.cond(condition, once, lambda: jax.tree.map(jnp.zeros_like, once()))
+        return result
+
+    return fence
+
+
 def _primitive(name: str) -> Any:
     def run_eagerly(*operands: Array, **params: Any) -> Any:
         with jax.disable_jit(False):
@@ -110,7 +143,7 @@ def _untyped_lowering(function: Kernel, x64: bool) -> Callable[..., Any]:
     return lower
 
 
-def _cpu_fence(name: str, fence: Kernel) -> Any:
+def _cpu_detour(name: str, fence: Kernel) -> Any:
     """The identity on every platform, which on a CPU takes the detour `fence`."""
     primitive = _primitive(name)
     primitive.def_abstract_eval(lambda *types: types)
@@ -137,8 +170,8 @@ def _waiting(x: Array, after: Array) -> Sequence[Array]:
     return both
 
 
-_store = _cpu_fence("stored_on_cpu", lambda x: [_scattered(x)])
-_sequence = _cpu_fence("sequenced_on_cpu", _waiting)
+_store = _cpu_detour("stored_on_cpu", lambda x: [_scattered(x)])
+_sequence = _cpu_detour("sequenced_on_cpu", _waiting)
 
 
 def _evaluate(*args: Any, jaxpr: Any, other: Any, on_cpu: bool) -> Any:

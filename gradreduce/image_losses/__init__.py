@@ -1,6 +1,6 @@
 """PSNR, SSIM and MS-SSIM, as scores and as training losses."""
 
 from gradreduce.image_losses._cells import MSSSIM, PSNR, SSIM
-from gradreduce.image_losses._functions import ms_ssim, psnr, ssim, ssim_map
+from gradreduce.image_losses._metrics import ms_ssim, psnr, ssim, ssim_map
 
 __all__ = ["MSSSIM", "PSNR", "SSIM", "ms_ssim", "psnr", "ssim", "ssim_map"]

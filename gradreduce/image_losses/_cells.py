@@ -1,37 +1,19 @@
 """The metrics as frozen, hashable objects that hold their options."""
 
 import dataclasses
-from collections.abc import Callable, Sequence
-from typing import Any
+from collections.abc import Sequence
 
 import jax
+from jax import Array
 
-from gradreduce.image_losses import _options, _psnr, _ssim
-from gradreduce.image_losses._images import Image, ImagePair, read_pair
-from gradreduce.image_losses._window import Window
-
-POWER_FACTORS = (0.0448, 0.2856, 0.3001, 0.2363, 0.1333)
-
-_CHECKS: dict[str, Callable[[str, Any], object]] = {
-    "max_val": _options.optional_positive_float,
-    "power_factors": _options.exponents,
-    "filter_size": _options.positive_int,
-    "filter_sigma": _options.positive_float,
-    "k1": _options.positive_float,
-    "k2": _options.positive_float,
-    "data_format": _options.data_format,
-}
-
-
-class _Cell:
-    def __post_init__(self) -> None:
-        for name, value in list(vars(self).items()):
-            object.__setattr__(self, name, _CHECKS[name](name, value))
+from gradreduce.image_losses import _metrics
+from gradreduce.image_losses._conventions import POWER_FACTORS, Checked, Window
+from gradreduce.image_losses._inputs import Image, read_pair
 
 
 @jax.tree_util.register_static
 @dataclasses.dataclass(frozen=True)
-class PSNR(_Cell):
+class PSNR(Checked):
     """Peak signal-to-noise ratio in decibels: `10 * log10(max_val ** 2 / mean squared error)`.
 
     Args:
@@ -44,18 +26,18 @@ class PSNR(_Cell):
     max_val: float | None = None
     data_format: str | None = dataclasses.field(default=None, kw_only=True)
 
-    def __call__(self, img1: Image, img2: Image) -> jax.Array:
+    def __call__(self, img1: Image, img2: Image) -> Array:
         """A scalar for one image, or a score for each image of a batch. Equal images give inf."""
-        return _psnr.scores(_read(self, img1, img2))
+        return _metrics.psnr(img1, img2, **vars(self))
 
-    def loss(self, img1: Image, img2: Image) -> jax.Array:
+    def loss(self, img1: Image, img2: Image) -> Array:
         """Minus the mean PSNR. It levels off smoothly at -120, so equal images are safe."""
-        return _psnr.loss(_read(self, img1, img2))
+        return _metrics.psnr_loss(read_pair(img1, img2, self.max_val, self.data_format))
 
 
 @jax.tree_util.register_static
 @dataclasses.dataclass(frozen=True)
-class SSIM(_Cell):
+class SSIM(Checked):
     """Structural similarity (Wang, Bovik, Sheikh and Simoncelli, 2004), from -1 to 1.
 
     The mean over every position where the window fits in the image, then over channels.
@@ -76,18 +58,19 @@ class SSIM(_Cell):
     k2: float = 0.03
     data_format: str | None = dataclasses.field(default=None, kw_only=True)
 
-    def __call__(self, img1: Image, img2: Image) -> jax.Array:
+    def __call__(self, img1: Image, img2: Image) -> Array:
         """A scalar for one image, or a score for each image of a batch."""
-        return _ssim.scores(_read(self, img1, img2), _window(self))
+        return _metrics.ssim(img1, img2, **vars(self))
 
-    def loss(self, img1: Image, img2: Image) -> jax.Array:
+    def loss(self, img1: Image, img2: Image) -> Array:
         """One minus the mean SSIM."""
-        return _ssim.loss(_read(self, img1, img2), _window(self))
+        pair = read_pair(img1, img2, self.max_val, self.data_format)
+        return _metrics.ssim_loss(pair, _window(self))
 
 
 @jax.tree_util.register_static
 @dataclasses.dataclass(frozen=True)
-class MSSSIM(_Cell):
+class MSSSIM(Checked):
     """Multi-scale structural similarity (Wang, Simoncelli and Bovik, 2003), from 0 to 1.
 
     For each channel, the product over levels of `max(score, 0) ** power_factor`; then the mean
@@ -107,28 +90,18 @@ class MSSSIM(_Cell):
     k2: float = 0.03
     data_format: str | None = dataclasses.field(default=None, kw_only=True)
 
-    def __call__(self, img1: Image, img2: Image) -> jax.Array:
+    def __call__(self, img1: Image, img2: Image) -> Array:
         """A scalar for one image, or a score for each image of a batch."""
-        pair = _read(self, img1, img2)
-        return _ssim.multiscale_scores(pair, _window(self), tuple(self.power_factors))
+        return _metrics.ms_ssim(img1, img2, **vars(self))
 
-    def loss(self, img1: Image, img2: Image) -> jax.Array:
+    def loss(self, img1: Image, img2: Image) -> Array:
         """One minus the mean MS-SSIM, wherever every level scores at least 0.01.
 
         A level below that counts as 0.01 and adds its shortfall times its power factor, so
         unrelated images, whose MS-SSIM is 0 and flat, still have a gradient to follow.
         """
-        pair = _read(self, img1, img2)
-        return _ssim.multiscale_loss(pair, _window(self), tuple(self.power_factors))
-
-
-def local_ssim(cell: SSIM, img1: Image, img2: Image) -> jax.Array:
-    """The map whose mean is the cell's score."""
-    return _ssim.local_scores(_read(cell, img1, img2), _window(cell))
-
-
-def _read(cell: PSNR | SSIM | MSSSIM, img1: Image, img2: Image) -> ImagePair:
-    return read_pair(img1, img2, cell.max_val, cell.data_format)
+        pair = read_pair(img1, img2, self.max_val, self.data_format)
+        return _metrics.ms_ssim_loss(pair, _window(self), tuple(self.power_factors))
 
 
 def _window(cell: SSIM | MSSSIM) -> Window:

@@ -9,7 +9,7 @@ from image_losses import oracle
 from image_losses.oracle import assert_close_to_peak, noisy_pair
 
 from gradreduce.image_losses import SSIM, ms_ssim, psnr, ssim, ssim_map
-from gradreduce.image_losses._tiles import Tiling
+from gradreduce.image_losses.kernels.tiles import Tiling
 
 SHAPE = (2, 1, 72, 80)
 PYRAMID = {"filter_size": 5, "power_factors": (0.2, 0.3, 0.5)}

@@ -145,7 +145,7 @@ def test_strict_promotion_rules(name):
 def test_accelerators_get_no_loop_and_no_operation_of_reduced_precision(platform):
     program = jax.jit(gradients("ssim")).trace(X, Y).lower(lowering_platforms=(platform,)).as_text()
     assert "optimization_barrier" in program
-    for operation in ("while", "convolution", "dot_general"):
+    for operation in ("while", "case", "scatter", "dynamic_slice", "convolution", "dot_general"):
         assert f"stablehlo.{operation}" not in program
 
 

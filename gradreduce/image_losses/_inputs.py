@@ -2,6 +2,7 @@
 
 import dataclasses
 import inspect
+import sys
 import warnings
 from typing import Any, TypeAlias
 
@@ -10,12 +11,13 @@ import jax.numpy as jnp
 import numpy as np
 from numpy.typing import NDArray
 
-from gradreduce.image_losses import _pillow
+from gradreduce.image_losses._conventions import checked
 
 Image: TypeAlias = Any  # A JAX array, a NumPy array or a Pillow image; Pillow is optional.
 Pixels: TypeAlias = jax.Array | NDArray[Any]
 
 _MAX_CHANNELS = 4
+_GREY_MODES = ("1", "L", "LA", "La")
 _NATURAL_MAX = {"uint8": 255.0, "uint16": 65535.0}
 # Noise and overshoot stay within this many times max_val; data in other units does not.
 _FAR_OUTSIDE = 3
@@ -59,7 +61,8 @@ def read_pair(
     img1: Image, img2: Image, max_val: float | None, data_format: str | None
 ) -> ImagePair:
     """Checks two images against each other and settles their layout and range."""
-    if _pillow.is_pillow(img1) or _pillow.is_pillow(img2):
+    max_val, data_format = checked("max_val", max_val), checked("data_format", data_format)
+    if _is_pillow(img1) or _is_pillow(img2):
         data_format = "NCHW" if data_format in ("NCHW", "CHW") else "NHWC"
     first, second = _as_array("img1", img1, data_format), _as_array("img2", img2, data_format)
     if first.shape != second.shape:
@@ -79,8 +82,8 @@ def _as_array(name: str, image: Image, data_format: str | None) -> Pixels:
     array: Pixels
     if isinstance(image, jax.Array):
         array = image
-    elif _pillow.is_pillow(image):
-        array = _pillow.pixels(image)
+    elif _is_pillow(image):
+        array = _as_shown(image)
         if array.ndim == 3 and data_format == "NCHW":
             array = np.moveaxis(array, -1, 0)
     elif isinstance(image, np.ma.MaskedArray) and image.mask.any():
@@ -95,6 +98,26 @@ def _as_array(name: str, image: Image, data_format: str | None) -> Pixels:
     if not any(jnp.issubdtype(array.dtype, kind) for kind in (jnp.floating, jnp.integer, bool)):
         raise TypeError(f"{name} must hold floats, integers or bools, got {array.dtype}.")
     return array
+
+
+def _is_pillow(image: object) -> bool:
+    module = sys.modules.get("PIL.Image")
+    return module is not None and isinstance(image, module.Image)
+
+
+def _as_shown(image: Any) -> NDArray[Any]:
+    """What a viewer would show on a white page: HW for a grey image, else RGB as HWC."""
+    if image.mode == "F" or image.mode.startswith("I"):
+        return np.asarray(image)
+    if image.mode == "1":
+        return np.asarray(image.convert("L")) > 0
+    mode = "L" if image.mode in _GREY_MODES else "RGB"
+    if not image.has_transparency_data:
+        return np.asarray(image.convert(mode))
+    layers = np.asarray(image.convert(mode + "A"), np.float32)
+    colour, opacity = layers[..., :-1], layers[..., -1:] / 255
+    shown: NDArray[np.uint8] = np.rint(255 + (colour - 255) * opacity).astype(np.uint8)
+    return shown[..., 0] if mode == "L" else shown
 
 
 def _for_jax(array: Pixels) -> Pixels:

@@ -1,19 +1,53 @@
-"""Cuts a stack of planes into equal tiles whose temporaries stay in a CPU's cache."""
+"""Runs the XLA kernel over equal tiles whose temporaries stay in a CPU's cache."""
 
 import dataclasses
 import itertools
 import math
 from collections.abc import Sequence
-from typing import Self
+from typing import Any, Self
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import lax
+from jax import Array, lax
 from numpy.typing import NDArray
+
+from gradreduce.core.backend import cpu_fence
+from gradreduce.image_losses.kernels import xla
+from gradreduce.image_losses.kernels.formula import Units
 
 _TILE_PIXELS = 72 * 1024
 _MAX_COLUMNS = 512
+
+
+def sums_and_gradients(job: xla.Job, x: Array, y: Array, units: Units, weight: Array) -> Any:
+    """As `xla.sums_and_gradients`."""
+    zeros = jnp.zeros_like(x + y)  # Sharded, or varying over a mesh axis, if either image is.
+    tiling = Tiling.plan(x.shape, margin=job.window.filter_size - 1) if x.size else None
+    if tiling is None or len(tiling.starts) == 1 or _may_be_sharded(zeros):
+        return xla.sums_and_gradients(job, x, y, units, weight, cpu_fence())
+    x, y, units = jax.tree.map(lambda v: v.reshape(-1, *v.shape[-2:]), (x, y, units))
+
+    def add_tile(wholes: list[Array], tile: tuple[Array, Array]) -> tuple[list[Array], None]:
+        start, repeats = list(tile[0]), tile[1]
+        parts = xla.sums_and_gradients(
+            job,
+            tiling.cut(x, start),
+            tiling.cut(y, start),
+            Units(*(lax.dynamic_slice_in_dim(v, start[0], tiling.shape[0]) for v in units)),
+            tiling.weights(weight, repeats),
+            cpu_fence(always=start[0] < len(x)),
+        )
+        return [tiling.add(w, part, start) for w, part in zip(wholes, parts, strict=True)], None
+
+    empty = [zeros[..., 0, 0]] * 2 + [zeros] * len(job.signs)
+    return lax.scan(add_tile, empty, (jnp.asarray(tiling.starts), jnp.asarray(tiling.repeats)))[0]
+
+
+def _may_be_sharded(values: Array) -> bool:
+    """A loop over tiles would gather such an array onto every device."""
+    mesh = jax.typeof(values).sharding.mesh
+    return any(size > 1 for name, size in mesh.shape.items() if name not in mesh.manual_axes)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -44,12 +78,12 @@ class Tiling:
         starts = np.minimum(wanted, np.subtract(lengths, shape))
         return cls(shape, margin, starts.astype(np.uint32), (wanted - starts).astype(np.uint32))
 
-    def cut(self, stack: jax.Array, start: Sequence[jax.Array]) -> jax.Array:
+    def cut(self, stack: Array, start: Sequence[Array]) -> Array:
         """The pixels that a tile reads."""
         depth, height, width = self.shape
         return lax.dynamic_slice(stack, start, (depth, height + self.margin, width + self.margin))
 
-    def weights(self, weight: jax.Array, repeats: jax.Array) -> jax.Array:
+    def weights(self, weight: Array, repeats: Array) -> Array:
         """`weight` at each of a tile's positions, and 0 at its repeats."""
         for axis in range(3):
             if self.repeats[:, axis].any():
@@ -57,7 +91,7 @@ class Tiling:
                 weight = jnp.where(index >= repeats[axis], weight, 0)
         return weight
 
-    def add(self, whole: jax.Array, part: jax.Array, start: Sequence[jax.Array]) -> jax.Array:
+    def add(self, whole: Array, part: Array, start: Sequence[Array]) -> Array:
         """Adds a tile's result, for each plane or each pixel, to a whole that began as zeros.
 
         `whole` keeps its batch axes, so that XLA can build it in the caller's output buffer.
