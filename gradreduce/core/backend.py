@@ -109,6 +109,7 @@ def cpu_fence(always: Array | None = None) -> Fence:
     """
     condition = lax.optimization_barrier(jnp.array(True)) if always is None else always
 
+    @jax.named_scope("branch_as_fence")
     def fence(step: Callable[[], Result]) -> Result:
         once = jax.jit(step)
         result: Result = lax.cond(condition, once, lambda: jax.tree.map(jnp.zeros_like, once()))

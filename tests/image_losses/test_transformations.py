@@ -143,9 +143,14 @@ def test_strict_promotion_rules(name):
 
 @pytest.mark.parametrize("platform", ["cuda", pytest.param("tpu", marks=pytest.mark.slow)])
 def test_accelerators_get_no_loop_and_no_operation_of_reduced_precision(platform):
-    program = jax.jit(gradients("ssim")).trace(X, Y).lower(lowering_platforms=(platform,)).as_text()
+    traced = jax.jit(gradients("ssim")).trace(X, Y)
+    program, on_cpu = (
+        traced.lower(lowering_platforms=(name,)).as_text(debug_info=True)
+        for name in (platform, "cpu")
+    )
+    assert "branch_as_fence" in on_cpu and "branch_as_fence" not in program
     assert "optimization_barrier" in program
-    for operation in ("while", "case", "scatter", "dynamic_slice", "convolution", "dot_general"):
+    for operation in ("while", "scatter", "dynamic_slice", "convolution", "dot_general"):
         assert f"stablehlo.{operation}" not in program
 
 

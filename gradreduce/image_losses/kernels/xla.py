@@ -6,6 +6,7 @@ pass, XLA would compute it again for each tap of the next, which is over ten tim
 """
 
 import dataclasses
+import functools
 from collections.abc import Callable
 from typing import Any, TypeVar, cast
 
@@ -24,7 +25,7 @@ F = TypeVar("F", bound=Callable[..., Any])
 
 def jit(*static: str) -> Callable[[F], F]:
     """`jax.jit` as a decorator that keeps a function's type."""
-    return lambda function: cast(F, jax.jit(function, static_argnames=static))
+    return cast(Callable[[F], F], functools.partial(jax.jit, static_argnames=static))
 
 
 @jax.tree_util.register_static
