@@ -7,31 +7,33 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from gradreduce.core.placement import Merge, placements
 from gradreduce.core.row_tensor import RowTensor
 from gradreduce.reducer import ReducerState
-from gradreduce.training._replica_step import TrainState
 
 
-def weighted_sums(entries: dict[str, Any], arrays: dict[str, Any], like: Any) -> set[str]:
-    """The paths of weighted windows' sums, whose total a resize must keep, and not their mean."""
-    steps = tuple(path for path, node in _nodes(like, TrainState) if node.weighted is not None)
-    paths = set()
+def merge_rules(entries: dict[str, Any], arrays: dict[str, Any], like: Any) -> dict[str, Merge]:
+    """The rule that each leaf declares, with `Merge.WINDOW` settled by what was saved."""
+    rules = {path: placement.merge for path, placement in placements(like).items()}
     for prefix, node in _nodes(like, ReducerState):
-        if node.weight is None:
-            continue
-        weight, count = (
-            np.asarray(arrays[entries[f"{prefix}.{name}"]["array"]])
-            for name in ("weight", "micro_step")
+        if node.weight is not None:
+            weight, count = (
+                arrays[entries[prefix + x]["array"]] for x in (".weight", ".micro_step")
+            )
+            # Without weights, each micro-step adds 1.
+            rule = Merge.TOTAL if np.any(weight != count) else Merge.MEAN
+            rules |= {p: rule for p in rules if p.startswith(prefix) and rules[p] is Merge.WINDOW}
+    return rules
+
+
+def merged(path: str, rows: Any, rule: Merge) -> Any:
+    if rule is Merge.EQUAL:
+        raise ValueError(
+            f"state{path} differs between the {len(rows)} replicas that were saved and cannot be "
+            f"merged. Restore onto {len(rows)} replicas; if it is a sparse accumulator, save again "
+            f"at the end of a window."
         )
-        # Without weights, each micro-step adds 1.
-        if prefix.startswith(steps) or np.any(weight != count):
-            paths.add(f"{prefix}.weight")
-            paths |= {
-                f"{prefix}.accumulated{jax.tree_util.keystr(path)}"
-                for path, x in jax.tree.leaves_with_path(node.accumulated)
-                if jnp.issubdtype(x.dtype, jnp.inexact)
-            }
-    return paths
+    return np.asarray(rows.mean(axis=0, dtype=np.promote_types(rows.dtype, "f8")), rows.dtype)
 
 
 def refitted_rows(entries: dict[str, Any], like: Any) -> dict[str, tuple[str, int]]:

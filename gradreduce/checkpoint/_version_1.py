@@ -18,11 +18,10 @@ from jax.sharding import Sharding
 from numpy.typing import NDArray
 
 from gradreduce import cluster
-from gradreduce.checkpoint._resizing import empty_rows, refitted_rows, weighted_sums
+from gradreduce.checkpoint._resizing import empty_rows, merge_rules, merged, refitted_rows
 from gradreduce.core.dtypes import is_key
-from gradreduce.core.row_tensor import is_rows
+from gradreduce.core.placement import Merge
 from gradreduce.core.varying import Tree
-from gradreduce.reducer import ReducerState
 from gradreduce.training._agreement import check_agreement
 from gradreduce.training._replicas import along_devices, dtype_of, local_rows, stack_on
 
@@ -63,10 +62,7 @@ def shardings_to_read(manifest: dict[str, Any], like: Any) -> dict[str, Sharding
                 f"state{path} is {saved} in the checkpoint and {wanted} in the state given. Pass "
                 f"a whole state, built with the model, optimizer and reducer that were saved."
             )
-    is_resized = _replica_count(leaves) != manifest["replicas"]
-    if is_resized:
-        _check_resizable(manifest, like)
-    in_parts = cluster.size() > 1 and not is_resized
+    in_parts = cluster.size() > 1 and _replica_count(leaves) == manifest["replicas"]
     return {
         entry["array"]: _job_sharding(leaves[path]) if in_parts and entry["per_replica"] else None
         for path, entry in entries.items()
@@ -77,7 +73,7 @@ def shardings_to_read(manifest: dict[str, Any], like: Any) -> dict[str, Sharding
 def decode(manifest: dict[str, Any], arrays: dict[str, Any], like: Tree) -> Tree:
     count = _replica_count(_leaves(like))
     is_resized = count != manifest["replicas"]
-    totals = weighted_sums(manifest["leaves"], arrays, like) if is_resized else set()
+    rules = merge_rules(manifest["leaves"], arrays, like) if is_resized else {}
     fillers = empty_rows(manifest["leaves"], arrays, like)
 
     def restored(path: Any, leaf: Any) -> Any:
@@ -93,8 +89,9 @@ def decode(manifest: dict[str, Any], arrays: dict[str, Any], like: Tree) -> Tree
             offset = cluster.rank() * len(leaf) if _is_local(leaf) else 0
             rows = {index - offset: row for index, row in local_rows(data).items()}
         else:
-            row = _merged(data) if entry["per_replica"] else np.asarray(data)
-            if key in totals:
+            rule = rules.get(key, Merge.EQUAL)
+            row = merged(key, data, rule) if entry["per_replica"] else np.asarray(data)
+            if rule is Merge.TOTAL:
                 row = np.asarray(row * (manifest["replicas"] / count), row.dtype)
             rows = dict.fromkeys(range(len(leaf)), row)
         if not isinstance(leaf, Array):
@@ -161,32 +158,3 @@ def _across_processes(leaf: Any) -> Any:
     if cluster.size() == 1 or not _is_local(leaf):
         return leaf
     return jax.make_array_from_process_local_data(_job_sharding(leaf), np.asarray(leaf))
-
-
-def _merged(stacked: NDArray[Any]) -> NDArray[Any]:
-    if not jnp.issubdtype(stacked.dtype, jnp.inexact):
-        return np.asarray(stacked[0])
-    wide = np.complex128 if np.iscomplexobj(stacked) else np.float64
-    return np.asarray(stacked.mean(axis=0, dtype=wide), stacked.dtype)
-
-
-def _check_resizable(manifest: dict[str, Any], like: Any) -> None:
-    """Only residuals and float accumulators can be merged without losing anything."""
-    mergeable = set()
-    nodes = jax.tree.leaves_with_path(like, is_leaf=lambda node: isinstance(node, ReducerState))
-    for prefix, node in nodes:
-        if isinstance(node, ReducerState):
-            sums = {
-                key: x
-                for key, x in node.accumulated.items()
-                if not is_rows(x) and jnp.issubdtype(x.dtype, jnp.inexact)
-            }
-            inside = jax.tree.leaves_with_path(node._replace(accumulated=sums))
-            mergeable |= {jax.tree_util.keystr((*prefix, *path)) for path, _ in inside}
-    for path, entry in manifest["leaves"].items():
-        if entry["per_replica"] and path not in mergeable:
-            raise ValueError(
-                f"state{path} differs between the {manifest['replicas']} replicas that were saved "
-                f"and cannot be merged. Restore onto {manifest['replicas']} replicas; if it is a "
-                f"sparse accumulator, save again at the end of a window."
-            )

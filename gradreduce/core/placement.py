@@ -18,6 +18,7 @@ class Merge(enum.Enum):
     EQUAL = "equal"  # only rows that are equal can be merged
     MEAN = "mean"  # each new replica gets the mean of the old
     TOTAL = "total"  # the new replicas share the sum of the old
+    WINDOW = "window"  # TOTAL if the saved window holds weights, and otherwise MEAN
 
 
 @dataclass(frozen=True)

@@ -10,9 +10,12 @@ from gradreduce.core.row_tensor import is_rows
 from gradreduce.reducer._state import ReducerState
 
 
-def declare_reducer_state(state: ReducerState, is_weighted: bool) -> Any:
-    """A weighted window holds totals over all replicas; any other holds each one's own sums."""
-    window = Merge.TOTAL if is_weighted else Merge.MEAN
+def declare_reducer_state(state: ReducerState, is_weighted: bool = False) -> Any:
+    """A weighted window holds totals over all replicas; any other holds each one's own sums.
+
+    Weights come with each update, so a state cannot tell that it has none. Its values can.
+    """
+    window = Merge.TOTAL if is_weighted else Merge.WINDOW
 
     def own(tree: Any, merge: Merge) -> Any:
         def place(x: Any) -> Any:
@@ -32,4 +35,4 @@ def declare_reducer_state(state: ReducerState, is_weighted: bool) -> Any:
     )
 
 
-declare.register(ReducerState, lambda state: declare_reducer_state(state, is_weighted=False))
+declare.register(ReducerState, declare_reducer_state)
