@@ -6,7 +6,7 @@ import sys
 
 from gradreduce.cli._options import integer_from, positive_seconds
 from gradreduce.cluster import _network, _variables
-from gradreduce.cluster._launcher import LaunchPlan, launch
+from gradreduce.cluster.launcher import LaunchPlan, launch
 
 _RUN_DESCRIPTION = """\
 Start several copies of a command as one job. Each copy joins by calling gr.init().

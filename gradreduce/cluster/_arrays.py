@@ -12,7 +12,6 @@ import jax.numpy as jnp
 import numpy as np
 from numpy.typing import NDArray
 
-from gradreduce.cluster._exchange import exchange
 from gradreduce.cluster._job import current_job
 from gradreduce.cluster._objects import allgather_text, broadcast_pickled, checked_root
 
@@ -75,12 +74,8 @@ def broadcast_arrays(arrays: Sequence[Any], root_rank: int = 0) -> list[NDArray[
     summaries = [json.loads(text) for text in allgather_text(json.dumps(summary), call)]
     _check_types([[kind for kind, _ in summary] for summary in summaries])
     differing = [i for i in range(len(own)) if len({summary[i][1] for summary in summaries}) > 1]
-    if not differing:
-        return own
-
-    sent = differing if job.rank == root_rank else []
-    payload = b"".join(_raw(own[index]) for index in sent)
-    data = memoryview(exchange(job, call, lambda: payload, authenticate=False)[root_rank])
+    payload = b"".join(_raw(own[index]) for index in differing if job.rank == root_rank)
+    data = memoryview(job.allgather(call, lambda: payload)[root_rank])
     for index in differing if job.rank != root_rank else []:
         like = own[index]
         own[index] = np.frombuffer(data[: like.nbytes], like.dtype).reshape(like.shape).copy()

@@ -36,11 +36,6 @@ _LAUNCHER_VARIABLES = {
 }
 
 
-def has_launcher() -> bool:
-    """Whether a launcher has described a job to this process."""
-    return any(size in os.environ for size, _, _ in _LAUNCHER_VARIABLES.values())
-
-
 def find_place(address: str | None, size: int | None, rank: int | None) -> Place:
     """Completes the arguments of `init` from the environment."""
     if size == 1 and rank is None:
@@ -90,8 +85,7 @@ def meeting_point(
     elif _variables.integer("OMPI_COMM_WORLD_LOCAL_SIZE") != place.size:
         yield _open_mpi_address(), None
     elif place.rank == 0:
-        with _publish(_open_mpi_file()) as published:
-            yield published
+        yield from _publish(_open_mpi_file())
     else:
         yield _await_publication(_open_mpi_file(), timeout)
 
@@ -140,7 +134,6 @@ def _open_mpi_file() -> Path:
     return Path(directory, f"gradreduce-{job}.json")
 
 
-@contextlib.contextmanager
 def _publish(path: Path) -> Iterator[tuple[str, str]]:
     with _network.reserved_loopback_address() as address:
         secret = secrets.token_hex(32)

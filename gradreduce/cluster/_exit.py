@@ -6,18 +6,21 @@ import signal
 import sys
 import threading
 import time
+from collections.abc import Callable
 from types import TracebackType
 
 import jax
 
-from gradreduce.cluster._exit_code import watch_exit_code
-from gradreduce.cluster._failure import Failure
 from gradreduce.cluster._job import Job
-from gradreduce.cluster._lifeline import Lifeline
+from gradreduce.cluster._lifeline import Failure, Lifeline
+
+# Hears of the `SystemExit` that ends the program, which neither excepthook nor atexit does.
+on_system_exit: Callable[[object], None] | None = None
 
 
 def install_exit_hooks(job: Job, lifeline: Lifeline) -> None:
     """Makes an uncaught exception or a non-zero `sys.exit` end the whole job at once."""
+    global on_system_exit
     pid = os.getpid()
     previous_hook = sys.excepthook
     exited_on_purpose = False
@@ -39,7 +42,7 @@ def install_exit_hooks(job: Job, lifeline: Lifeline) -> None:
             time.sleep(0.2)  # If a rank's death caused this, let the lifeline name that rank.
         lifeline.announce(_failure_of(job.rank, error))
 
-    def on_system_exit(code: object) -> None:
+    def announce_exit(code: object) -> None:
         nonlocal exited_on_purpose
         exited_on_purpose = True
         status = (code & 0xFF) if isinstance(code, int) else int(code is not None)
@@ -56,7 +59,7 @@ def install_exit_hooks(job: Job, lifeline: Lifeline) -> None:
             lifeline.announce(_failure_of(job.rank, uncaught))
         if lifeline.failure is None and jax.distributed.is_initialized():
             try:
-                job.rounds.finish()
+                job.store.finish()
             except (Exception, KeyboardInterrupt) as error:
                 print(f"gradreduce: {error}", file=sys.stderr)
                 announce_exception(error)
@@ -65,8 +68,25 @@ def install_exit_hooks(job: Job, lifeline: Lifeline) -> None:
         lifeline.leave()
 
     sys.excepthook = on_exception
-    watch_exit_code(on_system_exit)
+    on_system_exit = announce_exit
+    _monitor_system_exit(announce_exit)
     atexit.register(on_exit)  # The last one registered runs first, so this precedes JAX's.
+
+
+def _monitor_system_exit(callback: Callable[[object], None]) -> None:
+    """Python 3.11 cannot do this. There the launcher's `_python_main` calls back instead."""
+    if sys.version_info >= (3, 12):
+
+        def on_unwind(code: object, offset: int, error: BaseException) -> None:
+            is_last = isinstance(error, SystemExit) and sys._getframe(1).f_back is None
+            if is_last and threading.current_thread() is threading.main_thread():
+                callback(error.code)
+
+        # 3 and 4 are the identifiers that Python sets aside for no other kind of tool.
+        if tool := next((tool for tool in (4, 3) if sys.monitoring.get_tool(tool) is None), None):
+            sys.monitoring.use_tool_id(tool, "gradreduce")
+            sys.monitoring.register_callback(tool, sys.monitoring.events.PY_UNWIND, on_unwind)
+            sys.monitoring.set_events(tool, sys.monitoring.events.PY_UNWIND)
 
 
 def _failure_of(rank: int, error: BaseException) -> Failure:

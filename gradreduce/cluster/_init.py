@@ -5,21 +5,13 @@ import os
 import socket
 
 import jax
-import numpy as np
 
-from gradreduce.cluster import _detect, _network, _resources, _roll_call, _variables
-from gradreduce.cluster._cpu_tuning import (
-    keep_freed_memory,
-    new_threads_do_not_preempt,
-    will_run_on_cpu,
-)
+from gradreduce.cluster import _detect, _devices, _network, _roll_call, _variables
 from gradreduce.cluster._exit import install_exit_hooks
-from gradreduce.cluster._job import Job, joined_job
+from gradreduce.cluster._job import Job, current_job, joined_job, local_rank
 from gradreduce.cluster._lifeline import Lifeline
 from gradreduce.cluster._objects import allgather_text
 from gradreduce.core import jax_private
-
-_COLLECTIVE_TIMEOUT_FLAG = "--xla_cpu_collective_timeout_seconds"
 
 
 def init(
@@ -46,55 +38,40 @@ def init(
     """
     timeout = _variables.timeout_seconds(timeout)
     job = joined_job()
-    if job is not None:
-        if job.size > 1 and not job.is_watched:
-            _adopt(job, interface, timeout)
-        return
-    place = _detect.find_place(coordinator_address, num_processes, process_id)
-    if place.size == 1:
-        return
+    if job is None:
+        place = _detect.find_place(coordinator_address, num_processes, process_id)
+        if place.size > 1:
+            _join(place, coordinator_address, interface, timeout)
+    elif job.size > 1 and job.lifeline is None:  # The script called jax.distributed.initialize.
+        interface = _choose_interface(interface)
+        if interface and jax_private.backend_has_started():
+            raise RuntimeError(
+                f"It is too late to choose the interface {interface!r}: JAX has already started "
+                "its devices. Call gr.init() right after jax.distributed.initialize()."
+            )
+        _watch(job, Lifeline(job.rank, {}, timeout))
+        _devices.start(interface, None, timeout)
+
+
+def _join(place: _detect.Place, address: str | None, interface: str | None, timeout: float) -> None:
     if jax_private.backend_has_started():
         raise RuntimeError(
             "gr.init() came too late: JAX has already started its devices. Call it before "
             "jax.devices() and before making any array, at import time too."
         )
     interface = _choose_interface(interface)
-    if will_run_on_cpu():
-        keep_freed_memory()
-    with _detect.meeting_point(place, coordinator_address, timeout) as (address, secret):
+    if _devices.will_run_on_cpu():
+        _devices.keep_freed_memory()
+    with _detect.meeting_point(place, address, timeout) as (address, secret):
         host, port = _network.split_address(address)
-        attendance = _roll_call.attend(host, port, place.rank, place.size, timeout)
-        lifeline = Lifeline(place.rank, attendance.links, timeout)
-        local_rank = attendance.local_rank if place.local_rank is None else place.local_rank
-        _configure_jax(timeout)
-        _start_jax(
-            host, port, place, _resources.gpu_share(local_rank, attendance.local_size), timeout
-        )
-    job = joined_job()
-    assert job is not None
-    job.local_rank, job.own_secret = local_rank, secret
-    _watch(job, lifeline, timeout)
-    jax_private.bind_gloo(
-        interface=interface, address=attendance.address, around=new_threads_do_not_preempt
-    )
-    _connect_cpu_devices()
-
-
-def _adopt(job: Job, interface: str | None, timeout: float) -> None:
-    """Does what still can be done after the script's own `jax.distributed.initialize`."""
-    interface = _choose_interface(interface)
-    if interface and jax_private.backend_has_started():
-        raise RuntimeError(
-            f"It is too late to choose the interface {interface!r}: JAX has already started its "
-            "devices. Call gr.init() right after jax.distributed.initialize()."
-        )
-    _configure_jax(timeout)
-    _watch(job, Lifeline(job.rank, {}, timeout), timeout)
-    machines = allgather_text(socket.gethostname(), "gr.init()")
-    job.local_rank = machines[: job.rank].count(machines[job.rank])
-    if interface:
-        jax_private.bind_gloo(interface=interface, address="", around=new_threads_do_not_preempt)
-    _connect_cpu_devices()
+        links, own_address = _roll_call.attend(host, port, place.rank, place.size, timeout)
+        lifeline = Lifeline(place.rank, links, timeout)
+        _start_jax(host, port, place, timeout)
+    job = current_job()
+    job.local_rank, job.own_secret = place.local_rank, secret
+    _watch(job, lifeline)
+    _devices.take_gpus(local_rank(), job.local_size)
+    _devices.start(interface, own_address, timeout)
 
 
 def _choose_interface(interface: str | None) -> str | None:
@@ -105,37 +82,22 @@ def _choose_interface(interface: str | None) -> str | None:
     return interface or None
 
 
-def _configure_jax(timeout: float) -> None:
-    # Source locations are compiled into programs, and ranks whose programs differ can deadlock.
-    if "JAX_TRACEBACK_IN_LOCATIONS_LIMIT" not in os.environ:
-        jax.config.update("jax_traceback_in_locations_limit", 0)
-    # The preemption service swallows SIGTERM.
-    if "JAX_ENABLE_PREEMPTION_SERVICE" not in os.environ:
-        jax.config.update("jax_enable_preemption_service", False)
-    flags = os.environ.get("XLA_FLAGS", "")
-    # A value that is no flag names a file of flags, to which nothing can be appended.
-    if _COLLECTIVE_TIMEOUT_FLAG not in flags and flags.strip()[:1] in ("", "-"):
-        # A little later than our own timeouts, whose errors name the rank.
-        seconds = math.ceil(timeout) + 2
-        os.environ["XLA_FLAGS"] = f"{flags} {_COLLECTIVE_TIMEOUT_FLAG}={seconds}".strip()
-
-
-def _start_jax(
-    host: str, port: int, place: _detect.Place, gpus: list[int] | None, timeout: float
-) -> None:
+def _start_jax(host: str, port: int, place: _detect.Place, timeout: float) -> None:
     backstop = math.ceil(timeout) + 10  # The lifeline acts first.
     _bypass_proxy(host)
+    # The preemption service swallows SIGTERM.
+    if _devices.will_run_on_cpu() and "JAX_ENABLE_PREEMPTION_SERVICE" not in os.environ:
+        jax.config.update("jax_enable_preemption_service", False)
     with jax_private.uncompressed_store():
         jax.distributed.initialize(
             _network.join_address(host, port),
             place.size,
             place.rank,
-            local_device_ids=gpus,
             cluster_detection_method="deactivate",
             initialization_timeout=backstop,
             heartbeat_timeout_seconds=backstop,
             shutdown_timeout_seconds=backstop,
-            coordinator_bind_address=_network.join_address(_roll_call.listening_host(host), port),
+            coordinator_bind_address=_network.join_address(_network.listening_host(host), port),
         )
 
 
@@ -146,14 +108,10 @@ def _bypass_proxy(host: str) -> None:
         os.environ["no_grpc_proxy"] = f"{exempt},{host}" if exempt else host  # noqa: SIM112
 
 
-def _watch(job: Job, lifeline: Lifeline, timeout: float) -> None:
-    job.rounds.timeout = timeout
-    job.is_watched = True
+def _watch(job: Job, lifeline: Lifeline) -> None:
+    job.lifeline, job.store.timeout = lifeline, lifeline.timeout
     install_exit_hooks(job, lifeline)
-
-
-def _connect_cpu_devices() -> None:
-    """Gloo connects at the first collective and waits only 30 s, so run one while all are here."""
-    if jax.default_backend() == "cpu":
-        ones = np.ones(jax.local_device_count(), np.float32)
-        jax.pmap(lambda x: jax.lax.psum(x, "devices"), "devices")(ones).block_until_ready()
+    machines = allgather_text(socket.gethostname(), "gr.init()")
+    job.local_size = machines.count(machines[job.rank])
+    if job.local_rank is None:
+        job.local_rank = machines[: job.rank].count(machines[job.rank])

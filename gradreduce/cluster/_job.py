@@ -2,12 +2,13 @@
 
 import dataclasses
 import os
-import threading
+from collections.abc import Callable
 
 import jax
 
 from gradreduce.cluster import _variables
-from gradreduce.cluster._rounds import Rounds
+from gradreduce.cluster._lifeline import Lifeline
+from gradreduce.cluster._store import Payload, Store
 from gradreduce.core import jax_private
 
 
@@ -17,17 +18,21 @@ class Job:
 
     rank: int
     size: int
-    rounds: Rounds
+    store: Store
     local_rank: int | None = None
+    local_size: int = 1
     own_secret: str | None = dataclasses.field(default=None, repr=False)
-    is_watched: bool = False  # Whether `init` has set up fast failure.
-    lock: threading.Lock = dataclasses.field(default_factory=threading.Lock)
+    steps: int = 0
+    lifeline: Lifeline | None = None  # Once `init` has set up fast failure.
 
-    @property
-    def secret(self) -> bytes | None:
-        """The key that authenticates pickles."""
-        secret = self.own_secret or os.environ.get(_variables.SECRET)
-        return os.fsencode(secret) if secret else None
+    def allgather(
+        self, call: str, make_payload: Callable[[], Payload], *, signed: bool = False
+    ) -> list[Payload]:
+        """Every rank's payload, in rank order. With `signed`, it proves the job's secret."""
+        if self.size == 1:
+            return [make_payload()]
+        secret = os.fsencode(self.own_secret or os.environ.get(_variables.SECRET, ""))
+        return self.store.allgather(call, make_payload, secret if signed else None)
 
 
 _job: Job | None = None
@@ -38,7 +43,7 @@ def joined_job() -> Job | None:
     global _job
     if _job is None and jax.distributed.is_initialized():
         rank, size = jax_private.process_id_and_count()
-        _job = Job(rank, size, Rounds(rank, size, _variables.timeout_seconds()))
+        _job = Job(rank, size, Store(rank, size, _variables.timeout_seconds()))
     return _job
 
 
@@ -53,7 +58,13 @@ def current_job() -> Job:
             f"This is one of {launched} processes, but it has not joined them. Call gr.init() at "
             "the start of the script."
         )
-    return Job(0, 1, Rounds(0, 1, _variables.DEFAULT_TIMEOUT), local_rank=0)
+    return Job(0, 1, Store(0, 1, _variables.DEFAULT_TIMEOUT), local_rank=0)
+
+
+def count_step() -> None:
+    """Call it just before starting a compiled program that every rank must run."""
+    if _job is not None:
+        _job.steps += 1
 
 
 def rank() -> int:

@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import json
 import logging
 import os
 import selectors
@@ -9,12 +10,54 @@ import sys
 import threading
 import time
 import traceback
+from collections.abc import Iterable
+from pathlib import Path
 from typing import NoReturn
 
-from gradreduce.cluster._failure import CLEANUP_SECONDS, Failure, report
+from gradreduce.cluster import _variables
 from gradreduce.cluster._network import Link
 
 _TICK_SECONDS = 0.25
+# How long ranks have after a failure to run their exit handlers and say where they were.
+CLEANUP_SECONDS = 1.0
+_REPORT_FILE = "failures"
+
+
+@dataclasses.dataclass(frozen=True)
+class Failure:
+    """The rank at fault, what it did ("raised ..."), and the exit status that the job takes."""
+
+    rank: int
+    cause: str
+    status: int = 1
+    is_unexplained: bool = False  # The rank vanished; only its launcher can know why.
+
+    def __str__(self) -> str:
+        return f"rank {self.rank} {self.cause}"
+
+
+def report(failure: Failure) -> None:
+    """Tells our launcher, if it started this process."""
+    directory = os.environ.get(_variables.RUN_DIRECTORY)
+    if directory:
+        with contextlib.suppress(OSError), Path(directory, _REPORT_FILE).open("a") as file:
+            file.write(json.dumps(dataclasses.asdict(failure)) + "\n")
+
+
+def first_report(directory: str) -> Failure | None:
+    """The earliest failure that a rank reported. Later ones are its consequences."""
+    try:
+        with Path(directory, _REPORT_FILE).open() as file:
+            return Failure(**json.loads(file.readline()))
+    except (OSError, ValueError):
+        return None
+
+
+def name_ranks(ranks: Iterable[int]) -> str:
+    """Words such as "rank 1" or "ranks 1, 2", cut short where there are many."""
+    numbers = [str(rank) for rank in sorted(ranks)]
+    more = f" and {len(numbers) - 16} more" if len(numbers) > 16 else ""
+    return f"{'rank' if len(numbers) == 1 else 'ranks'} {', '.join(numbers[:16])}{more}"
 
 
 class Lifeline:
@@ -23,7 +66,7 @@ class Lifeline:
     def __init__(self, rank: int, links: dict[int, Link], timeout: float) -> None:
         self._rank = rank
         self._links = dict(links)
-        self._timeout = timeout
+        self.timeout = timeout
         self._lock = threading.Lock()
         self._has_left = False
         self.failure: Failure | None = None
@@ -67,7 +110,7 @@ class Lifeline:
     def _watch(self) -> None:
         # Silence is counted in this thread's own beats, so that a job which is suspended as a
         # whole carries on when it is resumed.
-        beat = min(10.0, self._timeout / 10)
+        beat = min(10.0, self.timeout / 10)
         silent_beats = dict.fromkeys(self._links, 0)
         next_beat = time.monotonic()
         exit_time = float("inf")
@@ -82,7 +125,7 @@ class Lifeline:
                         del self._links[key.data]
                 if time.monotonic() >= next_beat:
                     next_beat = time.monotonic() + beat
-                    self._beat(silent_beats, self._timeout / beat)
+                    self._beat(silent_beats, self.timeout / beat)
                 if self.failure is not None:
                     exit_time = min(exit_time, time.monotonic() + CLEANUP_SECONDS)
                     others_need_rank_0 = self._rank == 0 and bool(self._links)
@@ -110,7 +153,7 @@ class Lifeline:
         for rank, link in list(self._links.items()):
             silent_beats[rank] += 1
             if silent_beats[rank] > limit:
-                cause = f"has been silent for {self._timeout:g} s: it is stopped or cut off"
+                cause = f"has been silent for {self.timeout:g} s: it is stopped or cut off"
                 self._follow(Failure(rank, cause))
             else:
                 with self._lock:

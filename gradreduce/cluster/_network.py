@@ -1,6 +1,7 @@
 """Addresses, ports, and the JSON lines that ranks send each other outside JAX."""
 
 import contextlib
+import errno
 import ipaddress
 import json
 import socket
@@ -44,6 +45,27 @@ def check_interface(name: str) -> None:
         raise ValueError(
             f"This machine has no network interface {name!r}. Choose one of: {', '.join(names)}."
         )
+
+
+def listening_host(host: str) -> str:
+    """Where to listen for those who know this machine as `host`: on loopback, or everywhere."""
+    if is_loopback(host):
+        return host
+    return "::" if socket.has_dualstack_ipv6() else "0.0.0.0"
+
+
+def listen(host: str, port: int) -> socket.socket:
+    """A listening socket on `listening_host(host)`."""
+    host = listening_host(host)
+    family = socket.AF_INET6 if ":" in host else socket.AF_INET
+    try:
+        return socket.create_server(
+            (host, port), family=family, backlog=socket.SOMAXCONN, dualstack_ipv6=host == "::"
+        )
+    except OSError as error:
+        if error.errno == errno.EADDRINUSE:
+            error.strerror = f"Port {port} is in use. End what holds it, or take another port."
+        raise
 
 
 @contextlib.contextmanager
@@ -100,3 +122,6 @@ class Link:
     def close(self) -> None:
         """Closes this process's handle on the connection."""
         self.connection.close()
+
+
+Links = dict[int, Link]  # By the rank at the other end.

@@ -1,22 +1,23 @@
 """Collectives on Python objects. Every rank must make the same calls in the same order."""
 
+import io
 import numbers
 import pickle
+import sys
 from collections.abc import Callable
 from typing import Any, TypeVar, cast
 
-from gradreduce.cluster import _pickling
-from gradreduce.cluster._exchange import Payload, exchange
+import cloudpickle
+
 from gradreduce.cluster._job import Job, current_job
+from gradreduce.cluster._store import Payload
 
 T = TypeVar("T")
 
 
 def barrier() -> None:
     """Waits until every process has called it. A timeout names those that have not."""
-    job = current_job()
-    if job.size > 1:
-        exchange(job, "barrier()", bytes, authenticate=False)
+    current_job().allgather("barrier()", bytes)
 
 
 def broadcast_object(obj: T, root_rank: int = 0, name: str | None = None) -> T:
@@ -44,7 +45,7 @@ def allgather_object(obj: T, name: str | None = None) -> list[T]:
     if job.size == 1:
         return [obj]
     call = "allgather_object()" if name is None else f"allgather_object({name=})"
-    payloads = exchange(job, call, lambda: _pickling.dumps(obj), authenticate=True)
+    payloads = job.allgather(call, lambda: _pickle(obj), signed=True)
     return [
         obj if rank == job.rank else _unpickle(payload, rank, call)
         for rank, payload in enumerate(payloads)
@@ -56,11 +57,7 @@ def allgather_text(text: str, name: str) -> list[str]:
 
     `name` stands for the call in errors, as in "rank 1 did not call {name} within 600 s".
     """
-    job = current_job()
-    if job.size == 1:
-        return [text]
-    payload = text.encode(errors="surrogatepass")
-    payloads = exchange(job, name, lambda: payload, authenticate=False)
+    payloads = current_job().allgather(name, lambda: text.encode(errors="surrogatepass"))
     return [payload.decode(errors="surrogatepass") for payload in payloads]
 
 
@@ -78,9 +75,9 @@ def broadcast_pickled(
 ) -> Any:
     """Returns `on_root` on the root, and elsewhere a copy of what `make_object` gives there."""
     if job.rank != root_rank:
-        return _unpickle(exchange(job, call, bytes, authenticate=True)[root_rank], root_rank, call)
+        return _unpickle(job.allgather(call, bytes, signed=True)[root_rank], root_rank, call)
     if job.size > 1:
-        exchange(job, call, lambda: _pickling.dumps(make_object()), authenticate=True)
+        job.allgather(call, lambda: _pickle(make_object()), signed=True)
     return on_root
 
 
@@ -92,3 +89,38 @@ def _unpickle(payload: Payload, sender: int, call: str) -> Any:
             f"In {call}, the object from rank {sender} cannot be unpickled here: "
             f"{type(error).__name__}: {error}. All ranks need the same modules installed."
         ) from error
+
+
+def _pickle(obj: object) -> bytes:
+    buffer = io.BytesIO()
+    _Pickler(buffer, pickle.HIGHEST_PROTOCOL).dump(obj)
+    return buffer.getvalue()
+
+
+class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
+    # cloudpickle copies the classes of `__main__`. With a copy, `isinstance` and `==` are false
+    # on the receiver, and JAX does not know it as a pytree.
+    def reducer_override(self, obj: object) -> Any:
+        if isinstance(obj, type) and _script_class(obj.__qualname__) is obj:
+            try:
+                copy = cloudpickle.dumps(obj)
+            except Exception:  # Its methods may use a global, such as a file, that cannot travel.
+                copy = None
+            return _own_class_or_copy, (obj.__qualname__, copy)
+        return super().reducer_override(obj)
+
+
+def _script_class(qualified_name: str) -> type | None:
+    found: object = sys.modules.get("__main__")
+    for name in qualified_name.split("."):
+        found = getattr(found, name, None)
+    return found if isinstance(found, type) and found.__module__ == "__main__" else None
+
+
+def _own_class_or_copy(qualified_name: str, copy: bytes | None) -> Any:
+    own = _script_class(qualified_name)
+    if own is not None:
+        return own
+    if copy is None:
+        raise AttributeError(f"the script has not defined the class {qualified_name}")
+    return pickle.loads(copy)

@@ -36,7 +36,7 @@ def uncompressed_store() -> Iterator[None]:
         _jax.get_distributed_runtime_client = make_client
 
 
-def bind_gloo(*, interface: str | None, address: str, around: Callable[[], Any]) -> None:
+def bind_gloo(interface: str | None, address: str | None, around: Callable[[], Any]) -> None:
     """Makes CPU collectives listen on `interface`, or else on `address`.
 
     Call it between `jax.distributed.initialize` and the first use of a device. Gloo starts its

@@ -7,13 +7,13 @@ import threading
 import jobs
 import pytest
 
-from gradreduce.cluster._cpu_tuning import new_threads_do_not_preempt
+from gradreduce.cluster._devices import new_threads_do_not_preempt
 
 pytestmark = pytest.mark.skipif(platform.libc_ver()[0] != "glibc", reason="tunes Linux and glibc")
 
 FAULTS = """
 import resource, numpy as np
-from gradreduce.cluster._cpu_tuning import keep_freed_memory
+from gradreduce.cluster._devices import keep_freed_memory
 keep_freed_memory()
 np.ones(3 * 2**20)
 before = resource.getrusage(resource.RUSAGE_SELF).ru_minflt

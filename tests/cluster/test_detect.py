@@ -5,8 +5,8 @@ import stat
 import pytest
 
 from gradreduce.cluster._detect import Place, find_place, first_slurm_host, meeting_point
+from gradreduce.cluster._devices import gpu_share
 from gradreduce.cluster._network import split_address
-from gradreduce.cluster._resources import gpu_share
 
 OURS = {"GRADREDUCE_SIZE": 8, "GRADREDUCE_RANK": 5, "GRADREDUCE_LOCAL_RANK": 1}
 MPIRUN = {"OMPI_COMM_WORLD_SIZE": 4, "OMPI_COMM_WORLD_RANK": 3, "OMPI_COMM_WORLD_LOCAL_RANK": 1}

@@ -11,6 +11,7 @@ import pytest
 from gradreduce.cluster._network import reserved_loopback_address
 
 TIMEOUT = 3
+sees_exits = pytest.mark.skipif(sys.version_info < (3, 12), reason="needs our launcher on 3.11")
 
 # All ranks finish their imports before any joins, so a short timeout is safe on a busy machine.
 PRELUDE = """
@@ -198,7 +199,7 @@ def started_by_hand(culprit, fault, processes):
 @pytest.mark.parametrize(
     ("processes", "fault", "statuses", "cause"),
     [
-        (2, "raise SystemExit(7)", [7, 7], "exited with status 7"),
+        pytest.param(2, "raise SystemExit(7)", [7, 7], "exited with status 7", marks=sees_exits),
         slow(3, KILL, [1, -signal.SIGKILL, 1], "was killed or crashed"),
         slow(3, "[][0]", [1, 1, 1], "raised IndexError"),
         slow(2, f"{KILL} if os.fork() else time.sleep(8); os._exit(0)", [1, -9], "was killed"),
@@ -217,6 +218,7 @@ def test_a_failure_reaches_sleeping_ranks_without_any_launcher(processes, fault,
 
 @pytest.mark.slow
 @jobs.needs_mpirun
+@sees_exits
 def test_a_failing_rank_ends_an_mpirun_job_within_5_s():
     result = jobs.mpirun(script(1, "sys.exit(3)"))
     assert result.status == 3, result

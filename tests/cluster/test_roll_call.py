@@ -24,11 +24,8 @@ def outcomes(address, ranks_and_sizes, timeout=30):
 
 def test_ranks_may_arrive_in_any_order(address):
     results = outcomes(address, [(2, 3), (1, 3), (0, 3)])
-    assert [(r.local_rank, r.local_size, r.address, list(r.links)) for r in results] == [
-        (2, 3, "127.0.0.1", [0]),
-        (1, 3, "127.0.0.1", [0]),
-        (0, 3, "127.0.0.1", [1, 2]),
-    ]
+    assert [list(links) for links, _ in results] == [[0], [0], [1, 2]]
+    assert [own_address for _, own_address in results] == ["127.0.0.1"] * 3
 
 
 def test_every_rank_learns_who_is_missing(address):
@@ -73,5 +70,5 @@ def test_stray_connections_are_ignored(address):
             with connect() as stray:
                 stray.sendall(data)
         with connect():
-            assert attend(*address, 1, 2, 30).local_rank == 1
-        assert list(first.result().links) == [1]
+            assert list(attend(*address, 1, 2, 30)[0]) == [0]
+        assert list(first.result()[0]) == [1]

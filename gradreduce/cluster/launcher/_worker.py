@@ -5,19 +5,18 @@ import os
 import signal
 import subprocess
 import threading
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
+from pathlib import Path
 from typing import IO
 
 _LONGEST_LINE = 1 << 20
-_output_lock = threading.Lock()
+output_lock = threading.Lock()  # Held while output waits for a slow reader, such as a pager.
 
 
 class Worker:
     """Starts a rank and passes its output on, a whole line at a time."""
 
-    def __init__(
-        self, rank: int, command: Sequence[str], env: dict[str, str], cores: list[int] | None
-    ) -> None:
+    def __init__(self, rank: int, command: list[str], env: dict[str, str], cores: list[int]):
         self.rank = rank
         self.status: int | None = None  # Negative for a signal, as in `subprocess`.
         self.last_error_line = ""
@@ -62,23 +61,13 @@ class Worker:
         tag = f"[{self.rank}] ".encode()
         with pipe:
             for lines in _read_lines(pipe):
-                if descriptor == 2:
-                    last = next((line for line in reversed(lines) if line.strip()), None)
-                    if last is not None:
-                        self.last_error_line = last.decode(errors="replace").strip()
-                write(descriptor, b"".join(tag + line for line in lines))
-
-
-def is_writing() -> bool:
-    """Whether output is waiting for a slow reader, such as a pager."""
-    return _output_lock.locked()
-
-
-def write(descriptor: int, data: bytes) -> None:
-    """Writes without interleaving. A reader that has gone, such as `head`, does not end the job."""
-    with _output_lock, contextlib.suppress(OSError):
-        while data:
-            data = data[os.write(descriptor, data) :]
+                if descriptor == 2 and (written := [line for line in lines if line.strip()]):
+                    self.last_error_line = written[-1].decode(errors="replace").strip()
+                data = b"".join(tag + line for line in lines)
+                # A reader that has gone, such as `head`, does not end the job.
+                with output_lock, contextlib.suppress(OSError):
+                    while data:
+                        data = data[os.write(descriptor, data) :]
 
 
 def _read_lines(pipe: IO[bytes]) -> Iterator[list[bytes]]:
@@ -95,10 +84,26 @@ def _read_lines(pipe: IO[bytes]) -> Iterator[list[bytes]]:
         yield [pending + b"\n"]
 
 
+def usable_cores() -> list[int]:
+    """The logical cores that this process may use, with hardware threads of one core adjacent."""
+    if not hasattr(os, "sched_getaffinity"):
+        return []
+    return sorted(os.sched_getaffinity(0), key=_position)
+
+
+def _position(core: int) -> tuple[int, int, int]:
+    topology = Path(f"/sys/devices/system/cpu/cpu{core}/topology")
+    try:
+        package = int((topology / "physical_package_id").read_text())
+        return package, int((topology / "core_id").read_text()), core
+    except (OSError, ValueError):
+        return 0, 0, core
+
+
 @contextlib.contextmanager
-def _pinned_to(cores: list[int] | None) -> Iterator[None]:
+def _pinned_to(cores: list[int]) -> Iterator[None]:
     """Pins the calling thread, whose children inherit that from their first instruction."""
-    if cores is None:
+    if not cores:
         yield
         return
     original = os.sched_getaffinity(0)

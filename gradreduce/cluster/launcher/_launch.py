@@ -9,11 +9,12 @@ import subprocess
 import sys
 import tempfile
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 
-from gradreduce.cluster import _network, _reaper, _resources, _variables, _worker
-from gradreduce.cluster._failure import CLEANUP_SECONDS, Failure, first_report
-from gradreduce.cluster._worker import Worker
+from gradreduce.cluster import _network, _variables
+from gradreduce.cluster._lifeline import CLEANUP_SECONDS, Failure, first_report
+from gradreduce.cluster.launcher import _python_main, _reaper
+from gradreduce.cluster.launcher._worker import Worker, output_lock, usable_cores
 
 _STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGQUIT)
 
@@ -22,7 +23,7 @@ _STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGQUIT)
 class LaunchPlan:
     """What `gradreduce run` was asked to do. Its `--help` describes each field."""
 
-    command: Sequence[str]
+    command: list[str]
     processes: int
     nodes: int
     node_rank: int
@@ -72,33 +73,29 @@ class _Attempt:
         )
 
     def run(self) -> Failure | None:
-        with self._reaper, self._coordinator() as coordinator:
-            failure = self._start(coordinator)
+        with self._reaper, _network.reserved_loopback_address() as loopback:
+            failure = self._start(self._plan.coordinator or loopback)
             if failure is None:
                 self._wait(until=lambda: bool(self._failed or self._signals or self._report()))
                 self._wait(until=lambda: bool(self._signals), seconds=CLEANUP_SECONDS)
             report, failed = self._report(), list(self._failed)
             self._stop()
         for worker in self._workers:
-            while not worker.await_output(0.5) and _worker.is_writing() and not self._signals:
+            while not worker.await_output(0.5) and output_lock.locked() and not self._signals:
                 pass
         return failure or _blame(report, failed)
 
-    def _coordinator(self) -> contextlib.AbstractContextManager[str]:
-        if self._plan.coordinator is None:
-            return _network.reserved_loopback_address()
-        return contextlib.nullcontext(self._plan.coordinator)
-
     def _start(self, coordinator: str) -> Failure | None:
         plan = self._plan
-        cores = _resources.usable_cores()
+        cores = usable_cores()
+        each = len(cores) // plan.processes if plan.pin else 0
         shared = self._shared_environment(coordinator, len(cores) or os.cpu_count() or 1)
         for local_rank in range(plan.processes):
             rank = plan.node_rank * plan.processes + local_rank
             env = {**shared, _variables.RANK: str(rank), _variables.LOCAL_RANK: str(local_rank)}
-            share = _resources.even_share(cores, local_rank, plan.processes) if plan.pin else None
+            share = cores[local_rank * each : (local_rank + 1) * each]
             try:
-                worker = Worker(rank, plan.command, env, share)
+                worker = Worker(rank, _python_main.wrapped(plan.command), env, share)
             except OSError as error:
                 status = 127 if isinstance(error, FileNotFoundError) else 126  # As shells do.
                 return Failure(rank, f"cannot run {plan.command[0]!r}: {error.strerror}", status)

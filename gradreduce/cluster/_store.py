@@ -1,0 +1,162 @@
+"""An all-gather of bytes through JAX's key-value store, which compiles nothing."""
+
+import hashlib
+import hmac
+import json
+import secrets
+import threading
+import time
+from collections.abc import Callable
+from typing import Any
+
+from gradreduce.cluster import _variables
+from gradreduce.cluster._lifeline import name_ranks
+from gradreduce.core import jax_private
+
+_FINISH = "gradreduce/finish"
+# Waits are cut into slices, between which Python can handle Ctrl-C.
+_SLICE_SECONDS = 0.5
+# The start of a payload travels with its header, so that small ones take no further round.
+_INLINE_BYTES = 1 << 15
+# What all ranks together post in each further round. Rank 0's store holds two rounds at most.
+_ROUND_BYTES = 1 << 22
+_NO_SECRET = (
+    f"has no secret with which to authenticate pickles. Set the environment variable "
+    f"{_variables.SECRET} to the same random value for every rank, such as the output of "
+    "`openssl rand -hex 32`."
+)
+
+Payload = bytes | bytearray
+
+
+class Store:
+    """Numbered rounds, in each of which every rank posts one value and reads them all."""
+
+    def __init__(self, rank: int, size: int, timeout: float) -> None:
+        self._rank, self._size, self.timeout = rank, size, timeout
+        self._lock = threading.Lock()
+        self._rounds = 0
+        self._unfinished_call: str | None = None
+
+    def allgather(
+        self, call: str, make_payload: Callable[[], Payload], secret: bytes | None
+    ) -> list[Payload]:
+        """Every rank's payload, of any size.
+
+        All ranks raise if `call` differs among them, if `make_payload` raises on any, or, unless
+        `secret` is None, if any does not hold it. They are then still in step.
+        """
+        problem, cause = _NO_SECRET if secret == b"" else None, None
+        try:
+            payload = b"" if problem else make_payload()
+        except Exception as error:
+            payload, cause = b"", error
+            problem = f"cannot pickle its data: {type(error).__name__}: {error}"
+        header = {"call": call, "problem": problem, "bytes": len(payload)}
+        own_line = json.dumps({**header, "nonce": secrets.token_hex(16)}).encode()
+
+        with self._lock:
+            posts = self._round(own_line + b"\n" + payload[:_INLINE_BYTES], call)
+            lines, _, starts = zip(*(post.partition(b"\n") for post in posts), strict=True)
+            headers = [json.loads(line) for line in lines]
+            _check_headers(headers, cause)
+            lengths = [header["bytes"] for header in headers]
+            payloads = self._gather_rest(call, payload, list(starts), lengths)
+            if secret:
+                # With its own nonce in what is signed, a rank accepts nothing recorded earlier.
+                transcript = b"\n".join([*lines[: self._rank], own_line, *lines[self._rank + 1 :]])
+                self._authenticate(call, hmac.digest(secret, transcript, "sha256"), payloads)
+            elif max(lengths) > _INLINE_BYTES:
+                self._round(b"", call)  # Clears the last piece from the store.
+        return payloads
+
+    def finish(self) -> None:
+        """Marks this rank's program as over, and waits until every rank's is."""
+        self._meet(_FINISH, b"", "finish")
+
+    def _gather_rest(
+        self, call: str, own: Payload, starts: list[bytes], lengths: list[int]
+    ) -> list[Payload]:
+        received = [bytearray(start) for start in starts]
+        offset = _INLINE_BYTES
+        while senders := sum(length > offset for length in lengths):
+            step = max(_INLINE_BYTES, _ROUND_BYTES // senders)
+            for rank, piece in enumerate(self._round(bytes(own[offset : offset + step]), call)):
+                if rank != self._rank:
+                    received[rank] += piece
+            offset += step
+        return [own if rank == self._rank else data for rank, data in enumerate(received)]
+
+    def _authenticate(self, call: str, key: bytes, payloads: list[Payload]) -> None:
+        expected = []
+        for rank, payload in enumerate(payloads):
+            signature = hmac.new(key, f"{rank}\n".encode(), hashlib.sha256)
+            signature.update(payload)
+            expected.append(signature.digest())
+        found = self._round(expected[self._rank], call)
+        forged = [r for r, mac in enumerate(found) if not hmac.compare_digest(mac, expected[r])]
+        if forged:
+            raise RuntimeError(
+                f"In {call}, data from {name_ranks(forged)} failed authentication and was not "
+                f"unpickled. Either {_variables.SECRET} differs between ranks, or something "
+                "outside the job is writing to the coordinator's port."
+            )
+
+    def _round(self, value: bytes, call: str) -> list[bytes]:
+        if self._unfinished_call is not None:
+            raise RuntimeError(
+                f"Cannot call {call}: the ranks are out of step, because an earlier "
+                f"{self._unfinished_call} did not complete. Restart the job."
+            )
+        self._unfinished_call = call
+        directory = f"gradreduce/round/{self._rounds}"
+        self._meet(directory, value, f"call {call}")
+        values = jax_private.store_list(f"{directory}/values")
+        self._rounds, self._unfinished_call = self._rounds + 1, None
+        return [values[str(rank)] for rank in range(self._size)]
+
+    def _meet(self, directory: str, value: bytes, action: str) -> None:
+        """Posts `value` and waits for the others'. The last rank to post releases the rest."""
+        jax_private.store_put(f"{directory}/values/{self._rank}", value)
+        if jax_private.store_increment(f"{directory}/count") == self._size:
+            # Whoever has posted here has read the round before.
+            jax_private.store_delete(f"gradreduce/round/{self._rounds - 1}")
+            return jax_private.store_put(f"{directory}/complete", b"")
+        waited, start = 0.0, time.monotonic()
+        while not jax_private.store_wait(f"{directory}/complete", _SLICE_SECONDS):
+            # A slice counts for little more than its length if the job was suspended during it.
+            waited += min(time.monotonic() - start, 2 * _SLICE_SECONDS)
+            start = time.monotonic()
+            finished = _posted(_FINISH) if directory != _FINISH else set()
+            if not finished and waited < self.timeout:
+                continue
+            missing = set(range(self._size)) - _posted(directory)
+            if missing & finished:
+                raise TimeoutError(
+                    f"{name_ranks(missing & finished)} reached the end of the program and will "
+                    f"never {action}. Every rank must make the same calls in the same order."
+                )
+            if missing and waited >= self.timeout:
+                raise TimeoutError(
+                    f"{name_ranks(missing)} did not {action} within {self.timeout:g} s of rank "
+                    f"{self._rank}. If that is only slowness, raise gr.init(timeout=...)."
+                )
+
+
+def _posted(directory: str) -> set[int]:
+    return {int(rank) for rank in jax_private.store_list(f"{directory}/values")}
+
+
+def _check_headers(headers: list[dict[str, Any]], cause: Exception | None) -> None:
+    callers: dict[str, list[int]] = {}
+    for rank, header in enumerate(headers):
+        callers.setdefault(header["call"], []).append(rank)
+    if len(callers) > 1:
+        sides = "; ".join(f"{name_ranks(ranks)} called {call}" for call, ranks in callers.items())
+        raise RuntimeError(
+            f"The ranks called different collectives: {sides}. Every rank must make the same "
+            "calls in the same order."
+        )
+    for rank, header in enumerate(headers):
+        if header["problem"] is not None:
+            raise RuntimeError(f"In {header['call']}, rank {rank} {header['problem']}") from cause
