@@ -1,9 +1,8 @@
 """Gradient compressors, for the `compression` argument of `DistributedGradReducer`."""
 
 from gradreduce.compression._custom import Compressor, StatefulCompressor
-from gradreduce.compression._int8 import Int8
-from gradreduce.compression._one_bit import OneBit
 from gradreduce.compression._power_sgd import PowerSGD
+from gradreduce.compression._quantized import Int8, OneBit, Quantized
 from gradreduce.compression._registry import Compression
 from gradreduce.compression._top_k import TopK
 from gradreduce.compression._two_bit import TwoBit
@@ -14,6 +13,7 @@ __all__ = [
     "Int8",
     "OneBit",
     "PowerSGD",
+    "Quantized",
     "StatefulCompressor",
     "TopK",
     "TwoBit",

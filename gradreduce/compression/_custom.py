@@ -7,12 +7,13 @@ from typing import Any, ClassVar
 
 import jax
 import jax.numpy as jnp
-from jax import Array
+from jax import Array, lax
 
-from gradreduce.compression._algorithm import Algorithm, all_finite, settle
-from gradreduce.compression._patterns import sum_senders
+from gradreduce.compression._base import Algorithm, Outcome, all_finite
 from gradreduce.core.axis import Axis
-from gradreduce.exchange import Exchange, Gather, Max, Sum
+from gradreduce.exchange import Exchange, Gather, Max, Sum, sum_senders
+
+_MOST_DECODED_AT_ONCE = 2**26
 
 
 class Compressor(ABC):
@@ -70,8 +71,9 @@ class Custom(Algorithm):
             raise TypeError(f"{self!r}.compress must return ({', '.join(parts)}).")
         return tuple(result)
 
-    def _sum(self, grad: Array, state: Any, axis: Axis) -> Exchange[tuple[Array, Any]]:
-        payload, ctx, next_state = self._compress(grad, state)
+    def _sum(self, grad: Array, state: Any, axis: Axis) -> Exchange[Outcome]:
+        with jax.named_scope("encode"):
+            payload, ctx, next_state = self._compress(grad, state)
         flag = Max((~all_finite(grad)).astype(jnp.int32))
         if self.compressor.summable:
             summed, not_finite = yield Sum(payload), flag
@@ -85,9 +87,14 @@ class Custom(Algorithm):
 
             self._refuse_hidden_arrays(decode, arrays)
             gathered, not_finite = yield Gather(arrays), flag
-            total = sum_senders(decode, gathered)
-        return settle(total, (not_finite == 0) & all_finite(total), lambda: next_state, state)
+            if axis.size <= 2 or axis.size * grad.size <= _MOST_DECODED_AT_ONCE:
+                total = sum_senders(decode, gathered)
+            else:  # A user's code may not fuse, and would then hold every sender's array.
+                first, rest = ([x[part] for x in gathered] for part in (0, slice(1, None)))
+                total = lax.scan(lambda y, x: (y + decode(x), None), decode(first), rest)[0]
+        return Outcome(total, next_state, (not_finite == 0) & all_finite(total))
 
+    @jax.named_scope("decode")
     def _decompress(self, payload: Any, ctx: Any, shape: tuple[int, ...]) -> Array:
         restored = jnp.asarray(self.compressor.decompress(payload, ctx), jnp.float32)
         if restored.shape != shape:
@@ -114,7 +121,9 @@ class Custom(Algorithm):
 class StatefulCustom(Custom):
     """Drives a user's `StatefulCompressor`."""
 
-    _stateful = True
+    @property
+    def _stateful(self) -> bool:
+        return True
 
     def _init_state(self, shape: tuple[int, ...]) -> Any:
         return jax.tree.map(_as_array, self.compressor.init(jnp.zeros(shape, jnp.float32)))

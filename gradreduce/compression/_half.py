@@ -4,16 +4,16 @@ import math
 from dataclasses import dataclass
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from gradreduce.compression._algorithm import Algorithm
-from gradreduce.compression._block_sums import Blocks, block_layout, sum_blocks
+from gradreduce.compression._base import Algorithm, Leaf, Outcome, Shape, parts_of
 from gradreduce.compression._custom import Compressor
 from gradreduce.core.axis import Axis
 from gradreduce.core.dtypes import widen
 from gradreduce.core.row_tensor import RowTensor, map_values
-from gradreduce.exchange import Exchange, Max, gather_rows, sum_exactly
+from gradreduce.exchange import AllToAll, Exchange, HalfSum, Max, Sum, gather_rows, sum_senders
 
 
 @dataclass(frozen=True, repr=False)
@@ -28,11 +28,8 @@ class Uncompressed(Compressor, Algorithm):
     def decompress(self, tensor: Array, ctx: Any) -> Array:
         return tensor
 
-    def _applies_to(self, shape: tuple[int, ...]) -> bool:
+    def _applies_to(self, shape: Shape) -> bool:
         return False
-
-    def _sum(self, grad: Array, state: Any, axis: Axis) -> Exchange[tuple[Array, Any]]:
-        return (yield from sum_exactly(grad)), state
 
     def __repr__(self) -> str:
         return "Compression.none"
@@ -55,52 +52,47 @@ class Half(Compressor, Algorithm):
     def decompress(self, tensor: Array, ctx: Any) -> Array:
         return tensor.astype(ctx)
 
-    def _sum(self, grad: Array, state: Any, axis: Axis) -> Exchange[tuple[Array, Any]]:
-        layout = block_layout(grad.size, axis.size, longest=1, multiple=1)
-        if layout.shards > 2 * grad.size:  # the shards would be mostly padding
-            return (yield from sum_exactly(grad)), state
-        cast = yield from self._fitted_cast(grad, terms=axis.size)
-        return (yield from sum_blocks([grad], cast, cast, layout, axis)).total, state
+    @property
+    def _takes_parts(self) -> bool:
+        return True
+
+    def _sum_leaves(self, leaves: list[Leaf], axis: Axis) -> Exchange[list[Outcome]]:
+        [leaf] = leaves
+        if leaf.split is None:
+            return [Outcome((yield from self._sum_table(leaf.grad, axis)))]
+        parts, inverse = yield from self._narrowed(parts_of(leaf, axis), terms=1)
+        return [Outcome(sum_senders(widen, (yield AllToAll(parts))) * inverse)]
 
     def _sum_table(self, table: Array, axis: Axis) -> Exchange[Array]:
-        total, _ = yield from self._sum(widen(table), None, axis)
-        return total
+        total: Array
+        if axis.size > 2 * table.size:  # The replicas' shares would be mostly padding.
+            total = yield Sum(widen(table))
+            return total
+        narrow, inverse = yield from self._narrowed(widen(table), terms=axis.size)
+        total = yield HalfSum(narrow)
+        return total * inverse
 
     def _gather_rows(self, rows: RowTensor, axis: Axis) -> Exchange[RowTensor]:
-        rows = map_values(widen, rows)
-        cast = yield from self._fitted_cast(rows.values, terms=1)
-        gathered = yield from gather_rows(map_values(cast.narrow, rows), axis)
-        return map_values(cast.decode, gathered)
+        narrow, inverse = yield from self._narrowed(widen(rows.values), terms=1)
+        gathered = yield from gather_rows(map_values(lambda _: narrow, rows), axis)
+        return map_values(lambda values: widen(values) * inverse, gathered)
 
-    def _fitted_cast(self, x: Array, terms: int) -> Exchange["_ScaledCast"]:
-        """Agrees on the power of two that puts a sum of `terms` values just inside the range."""
-        if self.dtype == jnp.bfloat16:  # it has the range of float32
-            return _ScaledCast(self.dtype, 1.0, 1.0)
-        largest = jnp.max(jnp.abs(x), initial=0)  # a NaN that this drops survives the cast
-        largest = yield Max(jnp.where(jnp.isfinite(largest), largest, 0))
-        exponent = 15 - math.ceil(math.log2(terms)) - jnp.frexp(largest)[1]
-        exponent = jnp.clip(exponent, -126, 126)
-        return _ScaledCast(self.dtype, _power_of_two(exponent), _power_of_two(-exponent))
+    def _narrowed(self, x: Array, terms: int) -> Exchange[tuple[Array, Array | float]]:
+        """`x` in 16 bits, scaled so that a sum of `terms` values fits, and the inverse scale."""
+        inverse: Array | float = 1.0
+        if self.dtype == jnp.float16:  # bfloat16 has the range of float32.
+            largest = jnp.max(jnp.abs(x), initial=0)  # A NaN that this drops survives the cast.
+            largest = yield Max(jnp.where(jnp.isfinite(largest), largest, 0))
+            exponent = 15 - math.ceil(math.log2(terms)) - jnp.frexp(largest)[1]
+            exponent = jnp.clip(exponent, -126, 126)
+            x, inverse = x * _power_of_two(exponent), _power_of_two(-exponent)
+        with jax.named_scope("encode"):
+            # On a GPU, XLA drops a cast that is undone at once, as under vmap, but not this.
+            rounded = lax.reduce_precision(x, 8, jnp.finfo(self.dtype).nmant)
+            return rounded.astype(self.dtype), inverse
 
     def __repr__(self) -> str:
         return "Compression.bf16" if self.dtype == jnp.bfloat16 else "Compression.fp16"
-
-
-@dataclass(frozen=True)
-class _ScaledCast:
-    dtype: Any
-    scale: Array | float
-    inverse: Array | float
-    bits = 16
-
-    def narrow(self, x: Array) -> Array:
-        return (x * self.scale).astype(self.dtype)
-
-    def encode(self, blocks: Blocks) -> Array:
-        return self.narrow(blocks.values())
-
-    def decode(self, payload: Array) -> Array:
-        return payload.astype(jnp.float32) * self.inverse
 
 
 def _power_of_two(exponent: Array) -> Array:

@@ -1,7 +1,6 @@
 """A low-rank approximation, refined by one power iteration a step."""
 
 import functools
-import math
 import operator
 from dataclasses import dataclass
 
@@ -9,7 +8,8 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from gradreduce.compression._algorithm import ErrorFeedback, Outcome, all_finite
+from gradreduce.compression._base import Algorithm, Outcome, Shape, all_finite
+from gradreduce.compression._layout import squarest
 from gradreduce.core.axis import Axis
 from gradreduce.core.checks import whole_number
 from gradreduce.exchange import Exchange, Sum
@@ -19,7 +19,7 @@ _MOST_UNROLLED_RANK = 8
 
 
 @dataclass(frozen=True)
-class PowerSGD(ErrorFeedback):
+class PowerSGD(Algorithm):
     """Sends two thin factors of each matrix (Vogels et al., 2019). Named "powersgd".
 
     It starts from the last step's factor and uses error feedback. Leaves of more than two axes
@@ -32,40 +32,42 @@ class PowerSGD(ErrorFeedback):
     def __post_init__(self) -> None:
         whole_number("rank", self.rank)
 
-    def _applies_to(self, shape: tuple[int, ...]) -> bool:
-        if len(shape) < 2:
-            return False
-        rows, columns = _as_matrix(shape)
+    @property
+    def _stateful(self) -> bool:
+        return True
+
+    def _applies_to(self, shape: Shape) -> bool:
+        rows, columns = squarest(shape or (1,))
         return _LEAST_SAVING * self.rank * (rows + columns) <= rows * columns
 
-    def _init_state(self, shape: tuple[int, ...]) -> dict[str, Array]:
+    def _init_state(self, shape: Shape) -> dict[str, Array]:
         # One fixed key, as every replica must start from the same factor.
-        start = jax.random.normal(jax.random.key(0), (_as_matrix(shape)[1], self.rank), jnp.float32)
+        start = jax.random.normal(jax.random.key(0), (squarest(shape)[1], self.rank), jnp.float32)
         return {**super()._init_state(shape), "warm_start": start}
 
-    def _send(self, grad: Array, state: dict[str, Array], axis: Axis) -> Exchange[Outcome]:
-        matrix = (grad + state["residual"]).reshape(_as_matrix(grad.shape))
-        sketch = yield Sum(matrix @ state["warm_start"])
-        # Householder QR stays orthonormal where the gradient's rank is lower than ours.
-        basis = jnp.linalg.qr(_unit_columns(sketch, fallback=sketch))[0]
-        # The select also keeps the transpose out of the product, where XLA:CPU is slow with it.
-        left = jnp.where(all_finite(sketch), basis.T, jnp.nan)
-        own_right = left @ matrix
+    def _sum(self, grad: Array, state: dict[str, Array], axis: Axis) -> Exchange[Outcome]:
+        with jax.named_scope("encode"):
+            matrix = (grad + state["residual"]).reshape(squarest(grad.shape))
+            sketch = _product(matrix, state["warm_start"])
+        sketch = yield Sum(sketch)
+        with jax.named_scope("encode"):
+            # Householder QR stays orthonormal where the gradient's rank is lower than ours.
+            basis = jnp.linalg.qr(_unit_columns(sketch, fallback=sketch))[0]
+            # The select also keeps the transpose out of the product, which is slow on a CPU.
+            left = jnp.where(all_finite(sketch), basis.T, jnp.nan)
+            own_right = _product(left, matrix)
         right = yield Sum(own_right)
-
-        def next_state() -> dict[str, Array]:
-            return {
+        with jax.named_scope("decode"):
+            state = {
                 "residual": (matrix - _outer(left, own_right)).reshape(grad.shape),
                 # A zero column could never recover, so it keeps its last direction.
                 "warm_start": _unit_columns(right.T, fallback=state["warm_start"]),
             }
+            return Outcome(_outer(left, right).reshape(grad.shape), state, all_finite(right))
 
-        return Outcome(_outer(left, right).reshape(grad.shape), next_state, all_finite(right))
 
-
-def _as_matrix(shape: tuple[int, ...]) -> tuple[int, int]:
-    folds = [(math.prod(shape[:cut]), math.prod(shape[cut:])) for cut in range(1, len(shape))]
-    return min(folds, key=sum)
+def _product(a: Array, b: Array) -> Array:
+    return jnp.matmul(a, b, precision="highest")  # A GPU's default keeps only ten bits.
 
 
 def _unit_columns(x: Array, fallback: Array) -> Array:
@@ -77,6 +79,6 @@ def _outer(left: Array, right: Array) -> Array:
     """`left.T @ right` at full precision, which error feedback relies on."""
     rank = len(left)
     if rank > _MOST_UNROLLED_RANK:
-        return jnp.matmul(left.T, right, precision="highest")
+        return _product(left.T, right)
     # Written out, it fuses with its consumer instead of filling a temporary.
     return functools.reduce(operator.add, [left[k, :, None] * right[k] for k in range(rank)])

@@ -1,18 +1,18 @@
 """Turns whatever was passed as `compression=` into an algorithm."""
 
 import contextlib
+import functools
 import inspect
 from collections.abc import Callable, Mapping
 from typing import Any, Final
 
 import jax.numpy as jnp
 
-from gradreduce.compression._algorithm import Algorithm
+from gradreduce.compression._base import Algorithm
 from gradreduce.compression._custom import Compressor, Custom, StatefulCompressor, StatefulCustom
 from gradreduce.compression._half import Half, Uncompressed
-from gradreduce.compression._int8 import Int8
-from gradreduce.compression._one_bit import OneBit
 from gradreduce.compression._power_sgd import PowerSGD
+from gradreduce.compression._quantized import Int8, OneBit, Quantized
 from gradreduce.compression._top_k import TopK
 from gradreduce.compression._two_bit import TwoBit
 
@@ -30,6 +30,8 @@ BY_NAME: dict[str, Callable[..., Algorithm]] = {
     "fp16": lambda: Compression.fp16,
     "bf16": lambda: Compression.bf16,
     "int8": Int8,
+    "int4": functools.partial(Quantized, 4),
+    "int2": functools.partial(Quantized, 2),
     "2bit": TwoBit,
     "1bit": OneBit,
     "topk": TopK,

@@ -3,23 +3,27 @@
 import functools
 import math
 from dataclasses import dataclass
+from typing import Any
 
+import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from gradreduce.compression._algorithm import ErrorFeedback, Outcome, all_finite
-from gradreduce.compression._patterns import ceil_div, padded_rows, sum_senders
+from gradreduce.compression._base import Algorithm, Outcome, all_finite
 from gradreduce.core.axis import Axis
+from gradreduce.core.backend import by_platform, stored_on_cpu
 from gradreduce.core.checks import is_finite_number
-from gradreduce.exchange import Exchange, Gather, Sum, stored_on_cpu
+from gradreduce.core.row_tensor import RowTensor
+from gradreduce.exchange import Exchange, Gather, Sum, together
 
+_LONGEST_INDEXED = 2**30  # by int32, with room for padding
 _LARGEST_EXACT = 4096
 _GROUPS_PER_VALUE = 3
 _ROW_MASK = 31
 
 
 @dataclass(frozen=True)
-class TopK(ErrorFeedback):
+class TopK(Algorithm):
     """Sends the largest `fraction` of each leaf, with error feedback. Named "topk".
 
     Up to 4,096 elements the choice is exact. A larger leaf is dealt into three or more
@@ -36,46 +40,57 @@ class TopK(ErrorFeedback):
                 f"got {self.fraction!r}."
             )
 
-    def _send(self, grad: Array, state: dict[str, Array], axis: Axis) -> Exchange[Outcome]:
-        flat, residual = grad.ravel(), state["residual"].ravel()
-        count = math.ceil(round(self.fraction * grad.size, 6)) or 1
-        indices = _largest(flat, residual, count)
-        chosen = indices, flat[indices] + residual[indices]
+    @property
+    def _stateful(self) -> bool:
+        return True
 
-        def add_to(total: Array, chosen: tuple[Array, Array]) -> Array:
-            return total.at[chosen[0]].add(chosen[1], unique_indices=True)
+    @property
+    def _takes_parts(self) -> bool:
+        return True
 
-        spread = functools.partial(add_to, jnp.zeros(grad.size, jnp.float32))
-        if Gather.cost(8 * count, axis.size) > Sum.cost(4 * grad.size, axis.size):
-            total = yield Sum(spread(chosen))
-            finite = all_finite(total)
-        else:
-            gathered = yield Gather(chosen)
-            total, finite = sum_senders(spread, gathered, add_to), all_finite(gathered[1])
+    def _sum(self, grad: Array, state: Any, axis: Axis) -> Exchange[Outcome]:
+        wanted = (grad + state["residual"]).ravel()
+        pieces = jnp.array_split(wanted, -(-grad.size // _LONGEST_INDEXED))
+        outcomes = yield from together([self._sum_flat(x, axis) for x in pieces])
+        totals, unsent, finite = zip(*outcomes, strict=True)
+        total, residual = (jnp.concatenate(x).reshape(grad.shape) for x in (totals, unsent))
+        return Outcome(total, {"residual": residual}, jnp.stack(finite).all())
 
-        def next_state() -> dict[str, Array]:
-            corrected = jnp.atleast_1d(grad + state["residual"])
-            sent = jnp.unravel_index(indices, corrected.shape)
-            return {"residual": corrected.at[sent].set(0, unique_indices=True).reshape(grad.shape)}
+    def _sum_flat(self, x: Array, axis: Axis) -> Exchange[tuple[Array, Array, Array]]:
+        count = math.ceil(round(self.fraction * x.size, 6)) or 1
+        with jax.named_scope("encode"):
+            indices = _largest(x, count)
+            values, unsent = x[indices], x.at[indices].set(0, unique_indices=True)
+        if Gather.cost(8 * count, axis.size) > Sum.cost(4 * x.size, axis.size):
+            total = yield Sum(jnp.zeros_like(x).at[indices].set(values, unique_indices=True))
+            return total, unsent, all_finite(total)
+        indices, values = yield Gather((indices, values))
+        with jax.named_scope("decode"):
+            total = RowTensor(indices.ravel(), values.ravel(), x.shape).to_dense()
+        return total, unsent, all_finite(values)
 
-        return Outcome(total.reshape(grad.shape), next_state, finite)
 
-
-def _largest(grad: Array, residual: Array, count: int) -> Array:
-    """The distinct positions of `count` sums of large magnitude, non-finite ones first."""
-    length = min(grad.size // (_GROUPS_PER_VALUE * count), _ROW_MASK + 1)
-    if grad.size <= _LARGEST_EXACT or length < 2:
-        return _top_positions(_magnitudes(grad + residual), count)
+def _largest(x: Array, count: int) -> Array:
+    """The distinct positions of `count` values of large magnitude, non-finite ones first."""
+    length = min(x.size // (_GROUPS_PER_VALUE * count), _ROW_MASK + 1)
+    if x.size <= _LARGEST_EXACT or length < 2:
+        return _top_positions(_magnitudes(x), count)
     # An odd stride keeps a matrix's column from falling into a few groups.
-    groups = ceil_div(grad.size, length) | 1
+    groups = -(-x.size // length) | 1
 
-    def keys(row: int) -> Array:
+    def keys(part: Array, rows: Array | int, size: int) -> Array:
         # The low bits carry the row, so one maximum finds both the value and its place.
-        part = slice(row * groups, (row + 1) * groups)
-        tagged = _magnitudes(grad[part] + residual[part]) & ~_ROW_MASK | row
-        return padded_rows(tagged, groups)
+        return jnp.pad(_magnitudes(part) & ~_ROW_MASK | rows, (0, size - len(part)))
 
-    maxima = stored_on_cpu(functools.reduce(jnp.maximum, map(keys, range(length))))
+    def reduced(x: Array) -> Array:
+        tagged = keys(x, lax.iota(jnp.int32, x.size) // groups, length * groups)
+        return tagged.reshape(length, groups).max(0)
+
+    def unrolled(x: Array) -> Array:
+        rows = [keys(x[i * groups : (i + 1) * groups], i, groups) for i in range(length)]
+        return stored_on_cpu(functools.reduce(jnp.maximum, rows))
+
+    maxima = by_platform(x, cpu=unrolled, default=reduced)
     group = _top_positions(maxima, count)
     return (maxima[group] & _ROW_MASK) * groups + group
 
@@ -87,7 +102,6 @@ def _magnitudes(x: Array) -> Array:
 
 def _top_positions(keys: Array, count: int) -> Array:
     # Only float32 has a fast top_k on the CPU. Halved and raised, each key is a normal float.
-    positions: Array = lax.top_k(lax.bitcast_convert_type((keys >> 1) + 2**23, jnp.float32), count)[
-        1
-    ]
+    floats = lax.bitcast_convert_type((keys >> 1) + 2**23, jnp.float32)
+    positions: Array = lax.top_k(floats, count)[1]
     return positions

@@ -3,33 +3,28 @@
 import importlib
 import math
 import operator
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal
 
+import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import Array
+from jax import Array, lax
 
-from gradreduce.compression._algorithm import ErrorFeedback, Outcome
-from gradreduce.compression._code_sums import CodeSums
-from gradreduce.compression._patterns import TINY
-from gradreduce.compression.kernels.two_bit_xla import (
-    Level,
-    any_not_finite,
-    corrected,
-    unsent,
-    word_count,
-)
-from gradreduce.core.axis import Axis
+from gradreduce.compression._base import TINY, Shape
+from gradreduce.compression._codec import Codec
+from gradreduce.compression._layout import Fold, Layout, as_matrices
+from gradreduce.compression.kernels import two_bit_xla
+from gradreduce.compression.kernels.packing import pack, unpack, word_count
 from gradreduce.core.checks import is_finite_number
-from gradreduce.exchange import Exchange, Gather, Max, Sum
+from gradreduce.exchange import Exchange, Max, Sum
 
 _HUGE = float(np.finfo(np.float32).max)
 
 
 @dataclass(frozen=True, init=False, repr=False)
-class TwoBit(ErrorFeedback):
+class TwoBit(Codec):
     """Sends each value as a negative threshold, zero or a positive threshold. Named "2bit".
 
     The gradient is added to a residual. Where that has reached a threshold, the threshold is
@@ -41,12 +36,19 @@ class TwoBit(ErrorFeedback):
         neg_threshold: A negative threshold, given with `pos_threshold` in place of `threshold`.
         pos_threshold: The positive one.
         implementation: "xla", or "pallas" for the TPU and GPU kernels, which a CPU interprets.
+
+    Example:
+        >>> packed, residual = gr.compression.TwoBit(0.5).quantize(jnp.array([0.75]), jnp.zeros(1))
+        >>> packed.tolist(), residual.tolist()
+        ([1], [0.25])
     """
 
     threshold: float | Literal["auto"] | None
     neg_threshold: float | None
     pos_threshold: float | None
     implementation: Literal["xla", "pallas"]
+
+    _always_encodes = True
 
     def __init__(
         self,
@@ -89,9 +91,9 @@ class TwoBit(ErrorFeedback):
         """Returns the float32 array of `shape` that the words from `quantize` stand for."""
         shape = tuple(shape) if isinstance(shape, Sequence) else (operator.index(shape),)
         packed, size = jnp.asarray(packed), math.prod(shape)
-        if packed.dtype != jnp.uint32 or packed.shape != (word_count(size),):
+        if packed.dtype != jnp.uint32 or packed.shape != (word_count(size, 2),):
             raise ValueError(
-                f"Shape {shape} packs into uint32[{word_count(size)}], but got "
+                f"Shape {shape} packs into uint32[{word_count(size, 2)}], but got "
                 f"{packed.dtype}{list(packed.shape)}. Pass the shape that was quantized."
             )
         flat: Array = self._kernels.dequantize_sum(packed[None], size, *self._fixed_levels())
@@ -112,48 +114,77 @@ class TwoBit(ErrorFeedback):
             )
         return -self.threshold, self.threshold
 
-    def _levels(self, wanted: Array, axis: Axis) -> Exchange[tuple[Level, Level]]:
+    @property
+    def _levels(self) -> tuple[float, float]:
+        """What the two codes stand for, in units of an agreed threshold if there is one."""
+        return (-1.0, 1.0) if self.threshold == "auto" else self._fixed_levels()
+
+    def _as_matrices(self, shape: Shape) -> Fold | None:
+        fold = as_matrices(shape)  # Rows mean nothing here, so they serve only if they fill words.
+        return fold if fold and fold[2] % 16 == 0 else None
+
+    def _join_key(self, shape: Shape) -> Hashable | None:
+        # The kernels take one threshold for all that they are given.
+        is_alone = (self.implementation, self.threshold) == ("pallas", "auto")
+        return None if is_alone else super()._join_key(shape)
+
+    def _encode_scaled(self, x: Array, layout: Layout) -> Exchange[tuple[Any, Array | None]]:
         if self.threshold != "auto":
-            return self._fixed_levels()
-        level = yield from _agreed_threshold(wanted, axis)
-        return -level, level
+            return (yield from super()._encode_scaled(x, layout))
+        level = layout.spread((yield from _agreed_thresholds(x, layout)))
+        with jax.named_scope("encode"):
+            return lax.collapse(self._kernels.encode_rows(x, -level, level), 0, 3), level
 
-    def _send(self, grad: Array, state: dict[str, Array], axis: Axis) -> Exchange[Outcome]:
-        neg, pos = yield from self._levels(grad + state["residual"], axis)
-        packed, residual = self._kernels.quantize(grad, state["residual"], neg, pos)
-        sums = CodeSums(axis.size, symmetric=self.threshold is not None)
-        if Gather.cost(packed.nbytes, axis.size) <= sums.cost(len(packed)):
-            gathered = yield Gather(packed)
-            total = self._kernels.dequantize_sum(gathered, grad.size, neg, pos)
-            finite = ~any_not_finite(gathered)
-        else:
-            flag = Max(any_not_finite(packed).astype(jnp.int32))
-            planes, not_finite = yield from sums.exchange(packed, axis, flag)
-            total, finite = sums.decode(planes, grad.size, neg, pos), not_finite == 0
+    def _encode(self, rows: Array) -> Array:
+        words: Array = self._kernels.encode_rows(rows, *self._levels)
+        return words
 
-        def next_state() -> dict[str, Array]:
-            if self.implementation == "pallas":
-                return {"residual": residual}
-            return {"residual": unsent(corrected(grad, state["residual"]), neg, pos)}
+    def _decode(self, payload: Array, width: int) -> Array:
+        return two_bit_xla.sum_rows(payload[None], width, *self._levels)
 
-        return Outcome(total.reshape(grad.shape), next_state, finite)
+    def _add(self, stacked: Array, width: int) -> Array:
+        total: Array = self._kernels.sum_rows(stacked, width, *self._levels)
+        return total
+
+    def _finite_rows(self, payload: Array, width: int) -> Array:
+        return (payload & (payload >> 1) & 0x55555555).max(-1) == 0
+
+    def _reply(self, stacked: Array, width: int, senders: int) -> tuple[Any, None]:
+        """Counts of the codes go back, which loses nothing."""
+        positives, negatives = two_bit_xla.count_codes(stacked, width)
+        is_even = self.threshold is not None  # Then their difference is enough.
+        counts = [positives - negatives + senders] if is_even else [positives, negatives]
+        return [pack(x, _bits_for(2 * senders // len(counts))) for x in counts], None
+
+    def _read_reply(self, reply: list[Array], width: int, senders: int) -> Array:
+        bits = _bits_for(2 * senders // len(reply))
+        counts = [unpack(words, bits, width).astype(jnp.int32) for words in reply]
+        if len(counts) == 1:
+            return (counts[0] - senders).astype(jnp.float32) * self._levels[1]
+        return two_bit_xla.weigh(counts[0], counts[1], *self._levels)
 
     def __repr__(self) -> str:
         shown = {name: value for name, value in vars(self).items() if value not in (None, "xla")}
         return f"TwoBit({', '.join(f'{name}={value!r}' for name, value in shown.items())})"
 
 
-def _agreed_threshold(wanted: Array, axis: Axis) -> Exchange[Array]:
-    """The mean magnitude over all replicas, with each value weighted by its own magnitude.
+def _agreed_thresholds(x: Array, layout: Layout) -> Exchange[Array]:
+    """Each leaf's mean magnitude over all replicas, with each value weighted by its own magnitude.
 
     That is about 1.25 standard deviations of a normal gradient, and unlike a plain mean it is
     not dragged down by the zeros of a sparse one.
     """
-    magnitudes = jnp.abs(wanted)
-    total = yield Sum(jnp.mean(magnitudes))
-    # Dividing first, as squares would leave float32's range long before the values do.
-    level = yield Sum(jnp.mean(magnitudes * (magnitudes / jnp.maximum(total, TINY))))
-    return jnp.where(jnp.isfinite(level), jnp.maximum(level, TINY), _HUGE / 2 / axis.size)
+    # In units of the largest value, as sums leave float32's range long before the values do.
+    peak = jnp.clip((yield Max(layout.max_by_leaf(jnp.abs(x)))), TINY, 1 / TINY)
+    inverse = 1 / peak
+    sizes = [jnp.abs(x * layout.spread(inverse)), jnp.square(x * layout.spread(inverse))]
+    total, squares = yield Sum(jnp.stack([layout.sum_by_leaf(size) for size in sizes]))
+    share = jnp.where(total > 0, jnp.minimum(squares / total, 1), 1)
+    return jnp.maximum(peak * share, TINY)
+
+
+def _bits_for(count: int) -> int:
+    return next(bits for bits in (2, 4, 8, 16, 32) if count < 2**bits)
 
 
 def _checked(name: str, value: Any, sign: int) -> float:

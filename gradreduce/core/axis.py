@@ -57,6 +57,11 @@ class Axis:
             f"jax.shard_map or jax.vmap, and give both the same axis_name."
         )
 
+    @property
+    def spans_devices(self) -> bool:
+        """False under vmap, where all replicas lie on one device."""
+        return not set(self.names).isdisjoint(jax.sharding.get_abstract_mesh().manual_axes)
+
     def index(self) -> Array:
         return lax.axis_index(self.names)
 

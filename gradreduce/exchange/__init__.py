@@ -1,26 +1,59 @@
 """How values cross the wire. Internal.
 
-The reduction of one leaf is a generator that yields the collectives it needs and is sent their
-results. `run` steps the generators of a whole tree together and fuses small requests, so no
-algorithm has to know about buckets, and `metered` counts the bytes of the very same code.
+A reduction is a generator that yields the collectives it needs and is sent their results. `run`
+steps many generators together and fuses their requests, so no algorithm has to know about
+buckets, and `metered` counts the bytes of the very same code.
 """
 
-from gradreduce.core.backend import stored_on_cpu
-from gradreduce.exchange._buckets import DEFAULT_BUCKET_BYTES, run
-from gradreduce.exchange._exact import divide, gather_rows, sum_exactly
-from gradreduce.exchange._requests import Exchange, Gather, Max, Shuffle, Sum, metered
+from gradreduce.exchange._buckets import DEFAULT_BUCKET_BYTES, fill, run, run_groups
+from gradreduce.exchange._order import backward_order
+from gradreduce.exchange._requests import (
+    AllToAll,
+    Exchange,
+    Gather,
+    HalfSum,
+    Max,
+    Sum,
+    SumScatter,
+    metered,
+    over,
+    together,
+)
+from gradreduce.exchange._routes import (
+    RowCodec,
+    choose_route,
+    divide,
+    gather_rows,
+    in_parts,
+    own_part,
+    scatter_encoded,
+    sum_exactly,
+    sum_senders,
+)
 
 __all__ = [
     "DEFAULT_BUCKET_BYTES",
+    "AllToAll",
     "Exchange",
     "Gather",
+    "HalfSum",
     "Max",
-    "Shuffle",
+    "RowCodec",
     "Sum",
+    "SumScatter",
+    "backward_order",
+    "choose_route",
     "divide",
+    "fill",
     "gather_rows",
+    "in_parts",
     "metered",
+    "over",
+    "own_part",
     "run",
-    "stored_on_cpu",
+    "run_groups",
+    "scatter_encoded",
     "sum_exactly",
+    "sum_senders",
+    "together",
 ]

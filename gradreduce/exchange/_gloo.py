@@ -1,4 +1,4 @@
-"""Faster ways to use Gloo, which carries the collectives between CPU processes."""
+"""Collectives as a CPU needs them. Gloo carries those between processes."""
 
 import jax
 import jax.numpy as jnp
@@ -6,32 +6,51 @@ from jax import Array, lax
 
 from gradreduce.core.axis import Axis
 from gradreduce.core.backend import stored_on_cpu
+from gradreduce.core.dtypes import from_bits, to_bits
+from gradreduce.exchange._requests import Gather, HalfSum, Request
+from gradreduce.exchange._routes import in_parts, sum_senders
 
 _SMALLEST_ALONE = 128 * 1024
 
 
 def is_best_alone(nbytes: int, axis: Axis) -> bool:
     """Whether to keep XLA from merging this all-reduce with others, which copies it twice."""
-    return nbytes >= _SMALLEST_ALONE and _applies(axis)
+    return nbytes >= _SMALLEST_ALONE and _uses_gloo(axis)
 
 
-def is_pair(x: Array, axis: Axis) -> bool:
-    return axis.size == 2 and jnp.issubdtype(x.dtype, jnp.unsignedinteger) and _applies(axis)
+def serve(kind: type[Request], x: Array, axis: Axis) -> Array:
+    if kind is HalfSum:
+        return _sum_halves(x, axis)
+    return _gather(x, axis) if kind is Gather else kind.serve(x, axis)
 
 
-def gather_pair(bits: Array, axis: Axis) -> Array:
-    """All-gathers unsigned integers: their sum wraps, so the other rank's are sum minus ours.
+def _sum_halves(x: Array, axis: Axis) -> Array:
+    """A CPU's own all-reduce widens bfloat16 on the wire, and is slow in float16."""
+
+    def widened(bits: Array) -> Array:
+        return from_bits(bits, x.dtype).astype(jnp.float32)
+
+    if axis.size <= 2:
+        return sum_senders(widened, _gather(to_bits(x), axis))
+    own = sum_senders(widened, axis.all_to_all(in_parts(to_bits(x).ravel(), axis.size)))
+    return widened(axis.gather(to_bits(own.astype(x.dtype)))).ravel()[: x.size].reshape(x.shape)
+
+
+def _gather(x: Array, axis: Axis) -> Array:
+    """Two ranks all-reduce unsigned integers: the sum wraps, so theirs is it minus ours.
 
     Gloo's all-gather posts its send before its receive. Two ranks share one connection, so the
     notice that one is ready to receive queues behind its own data, and the directions take turns.
     Its all-reduce uses both directions at once, and between two ranks it sends as many bytes.
     """
-    ours = stored_on_cpu(bits)
+    if not (axis.size == 2 and jnp.issubdtype(x.dtype, jnp.unsignedinteger) and _uses_gloo(axis)):
+        return axis.gather(x)
+    ours = stored_on_cpu(x)
     theirs = axis.sum(ours) - ours
-    is_ours = lax.broadcasted_iota(jnp.int32, (2, *bits.shape), 0) == axis.index()
+    is_ours = lax.broadcasted_iota(jnp.int32, (2, *x.shape), 0) == axis.index()
     return jnp.where(is_ours, ours, theirs)
 
 
-def _applies(axis: Axis) -> bool:
+def _uses_gloo(axis: Axis) -> bool:
     # Checked shard_map would lose track of which results are equal on all replicas.
-    return not axis.checked and jax.default_backend() == "cpu" and jax.process_count() > 1
+    return axis.spans_devices and not axis.checked and jax.process_count() > 1

@@ -9,8 +9,7 @@ from gradreduce.reducer._reducer import (
 )
 from gradreduce.reducer._state import ReducerState, starts_window
 from gradreduce.reducer._traffic import Traffic
-from gradreduce.reducer._update import Reduction
-from gradreduce.reducer._window import share, weighted
+from gradreduce.reducer._update import Reduction, share, weighted
 
 __all__ = [
     "DistributedGradReducer",

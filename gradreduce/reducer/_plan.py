@@ -1,6 +1,8 @@
 """Decides, while tracing, what happens to each leaf."""
 
+import dataclasses
 import math
+from collections.abc import Collection, Hashable
 from dataclasses import dataclass
 from typing import Any
 
@@ -8,10 +10,12 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from gradreduce.compression._algorithm import Algorithm
+from gradreduce.compression._base import Algorithm
 from gradreduce.compression._registry import Compression, is_chooser, resolve
+from gradreduce.core.dtypes import summing_dtype
 from gradreduce.core.paths import LeafPath, shown
 from gradreduce.core.row_tensor import check_single, is_rows
+from gradreduce.core.varying import varying_axes
 from gradreduce.reducer._masks import mask_reader
 
 
@@ -23,6 +27,9 @@ class LeafRule:
     is_sparse: bool
     is_shared: bool  # False for filtered and parameter-server leaves
     algorithm: Algorithm
+    nbytes: int
+    varying: frozenset[Hashable]
+    split: int | None = None  # the dimension of which each replica gets only its own part
 
     @property
     def name(self) -> str:
@@ -46,6 +53,17 @@ class Plan:
     float0_keys: set[str]  # the paths of integer parameters' gradients
     _structure: Any
     _others: dict[int, Any]
+
+    def keyed_like(self, keys: Collection[str]) -> "Plan":
+        """Flax NNX shows a parameter now as a Variable, with `.value` in its path, and now bare."""
+        own = {rule.key for rule in self.rules}
+
+        def keyed(rule: LeafRule) -> LeafRule:
+            forms = rule.key + ".value", rule.key.removesuffix(".value")
+            found = [key for key in forms if key in keys and key not in own]
+            return dataclasses.replace(rule, key=found[0]) if found else rule
+
+        return dataclasses.replace(self, rules=list(map(keyed, self.rules)))
 
     def rebuild(self, leaves: list[Any]) -> Any:
         fresh = iter(leaves)
@@ -86,7 +104,12 @@ def plan_tree(tree: Any, allreduce_filter: Any, ps_parameters: Any, compression:
             chosen = _choose(compression, path, leaf)
             algorithm = chosen if chosen._applies_to(shape) else algorithm
         key = jax.tree_util.keystr(path)
-        rules.append(LeafRule(key, shape, dtype, is_rows(leaf), is_shared, algorithm))
+        values = leaf.values if is_rows(leaf) else leaf
+        nbytes = math.prod(values.shape) * summing_dtype(dtype).itemsize
+        varying = varying_axes(values) if isinstance(values, jax.core.Tracer) else frozenset()
+        rules.append(
+            LeafRule(key, shape, dtype, is_rows(leaf), is_shared, algorithm, nbytes, varying)
+        )
         leaves.append(leaf)
     return Plan(rules, leaves, float0_keys, structure, others)
 

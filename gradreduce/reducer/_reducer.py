@@ -15,16 +15,20 @@ from gradreduce.bprop._mirrors import is_differentiable, with_backward_rule
 from gradreduce.compression._registry import Compression, is_chooser, resolve
 from gradreduce.core.axis import Axis, AxisName, axis_names
 from gradreduce.core.checks import refuse_replicated, refuse_summed, whole_number
-from gradreduce.core.row_tensor import is_rows, map_values
 from gradreduce.core.varying import Tree, sharded_like
 from gradreduce.exchange import DEFAULT_BUCKET_BYTES
-from gradreduce.reducer._leaf import SparseAsDense
+from gradreduce.reducer._exchanges import SparseAsDense, Summing, plan_groups
 from gradreduce.reducer._masks import checked_mask
 from gradreduce.reducer._plan import Plan, plan_tree
-from gradreduce.reducer._state import ReducerState, check_state, first_state, typed_for
+from gradreduce.reducer._state import (
+    ReducerState,
+    check_state,
+    first_state,
+    typed_for,
+    weight_dtype,
+)
 from gradreduce.reducer._traffic import Traffic, count_traffic
 from gradreduce.reducer._update import Reduction, Update
-from gradreduce.reducer._window import weight_dtype
 
 LossFn = TypeVar("LossFn", bound=Callable[..., Any])
 
@@ -45,7 +49,8 @@ class DistributedGradReducer:
             It takes the same forms.
         compression: A compressor, a name such as "2bit", a dict such as
             `{"type": "2bit", "threshold": 0.5}`, or a function `(path, leaf)` returning one.
-        bucket_bytes: Smaller messages are fused, up to this size. 0 turns fusion off.
+        bucket_bytes: Smaller leaves and messages are fused, up to this size. 0 turns fusion off.
+            Unless it is given, accelerators fuse up to 25 MiB.
         accumulation_steps: The number of updates in a window. Only the last communicates.
         sparse_as_dense: Sums RowTensors as whole tables; with "auto", where that sends less.
         warmup_steps: The number of windows to send uncompressed at the start.
@@ -82,6 +87,8 @@ class DistributedGradReducer:
             "accumulation_steps": whole_number("accumulation_steps", self.accumulation_steps),
             "warmup_steps": whole_number("warmup_steps", self.warmup_steps, minimum=0),
         }
+        if self.bucket_bytes is DEFAULT_BUCKET_BYTES:
+            del checked["bucket_bytes"]  # As a plain int it would hold on every platform.
         for name, value in checked.items():
             object.__setattr__(self, name, value)
 
@@ -97,7 +104,7 @@ class DistributedGradReducer:
         self._refuse_state("reducer(grads)")
         plan = self._plan(grads)
         self._refuse_state("reducer(grads)", plan)
-        return cast(Tree, self._update(plan, first_state(plan, 1), weight)[0])
+        return cast(Tree, self._reduce(plan, first_state(plan, 1), weight).grads)
 
     def wrap(self, loss_fn: LossFn) -> LossFn:
         """Returns a loss whose gradient with respect to argument 0 is reduced. Also a decorator.
@@ -148,16 +155,8 @@ class DistributedGradReducer:
         Until a window ends the gradients are zeros, and the optimizer must not run on them: see
         `is_boundary`. The state may keep the leading axis of length 1 that `shard_map` leaves.
         """
-        if not isinstance(state, ReducerState):
-            raise TypeError(
-                f"state must come from reducer.init(grads_like); got {type(state).__name__}."
-            )
-        if jnp.shape(state.windows) == (1,):
-            grads, state = self.update(grads, jax.tree.map(lambda x: x[0], state), weight)
-            return grads, jax.tree.map(lambda x: x[None], state)
-        plan = self._plan(grads)
-        check_state(state, plan, self.accumulation_steps)
-        return self._update(plan, state, weight)
+        result = self._on_state(grads, state, lambda plan, own: self._reduce(plan, own, weight))
+        return result.grads, result.state
 
     def is_boundary(self, state: ReducerState) -> Array:
         """Whether the last update ended a window, so that the optimizer may run."""
@@ -182,19 +181,39 @@ class DistributedGradReducer:
     def _plan(self, tree: Any) -> Plan:
         return plan_tree(tree, self.allreduce_filter, self.ps_parameters, self.compression)
 
-    def _bind(self, plan: Plan, axis: Axis) -> Update:
+    def _on_state(
+        self, grads: Any, state: ReducerState, work: Callable[[Plan, ReducerState], Reduction]
+    ) -> Reduction:
+        """`work(plan, state)` once the state is known to fit, without shard_map's leading axis."""
+        if not isinstance(state, ReducerState):
+            raise TypeError(
+                f"state must come from reducer.init(grads_like); got {type(state).__name__}."
+            )
+        if jnp.shape(state.windows) == (1,):
+            result = self._on_state(grads, jax.tree.map(lambda x: x[0], state), work)
+            return result._replace(state=jax.tree.map(lambda x: x[None], result.state))
+        plan = self._plan(grads).keyed_like({*state.compressor, *state.accumulated})
+        check_state(state, plan, self.accumulation_steps)
+        return work(plan, state)
+
+    def _bind(self, plan: Plan, axis: Axis, overflow_axes: Any = None) -> Update:
+        steps = self.accumulation_steps
+        divisor = (self.degree or axis.size) if self.mean else 1
         return Update(
             plan.rules,
-            axis,
+            plan_groups(plan.rules, plan.leaves, self.bucket_bytes),
+            Summing(axis, divisor, divisor * steps if self.mean else 1, self.sparse_as_dense),
             mean=self.mean,
-            divisor=(self.degree or axis.size) if self.mean else 1,
-            steps=self.accumulation_steps,
+            steps=steps,
             warmup_steps=self.warmup_steps,
             bucket_bytes=self.bucket_bytes,
-            sparse_as_dense=self.sparse_as_dense,
+            overflow_axes=overflow_axes,
         )
 
-    def _update(self, plan: Plan, state: ReducerState, weight: Any) -> tuple[Any, ReducerState]:
+    @jax.named_scope("gradreduce.reduce")
+    def _reduce(
+        self, plan: Plan, state: ReducerState, weight: Any, overflow_axes: Any = None
+    ) -> Reduction:
         axis = Axis.bind(self.axis_name)
         leaves = [
             # Rows are joined and scattered, which needs them whole along Explicit axes.
@@ -206,8 +225,8 @@ class DistributedGradReducer:
                 refuse_summed(leaf, rule.name, axis)
         if weight is not None:
             weight = axis.vary(self._checked_weight(weight, plan))
-        reduced, state = self._bind(plan, axis)(leaves, typed_for(state, plan, axis), weight)
-        return plan.rebuild(reduced), state
+        result = self._bind(plan, axis, overflow_axes)(leaves, typed_for(state, plan, axis), weight)
+        return result._replace(grads=plan.rebuild(result.grads))
 
     def _checked_weight(self, weight: Any, plan: Plan) -> Array:
         if not self.mean or self.degree is not None:
@@ -262,26 +281,22 @@ def reduce_window(
     skip_overflow: bool = False,
     like: Any = None,
 ) -> Reduction:
-    """`reducer.update` with its verdict on the window, which the state already reflects."""
-    reduced, after = reducer.update(grads, state, weight)
-    if like is not None:
-        reduced = jax.tree.map(
-            lambda g, x: map_values(lambda v: v.astype(x.dtype), g), reduced, like, is_leaf=is_rows
-        )
+    """`reducer.update` with its verdict on the window, which the state already reflects.
+
+    Args:
+        skip_overflow: Whether a window with a result that is not finite is thrown away.
+        like: The parameters, in whose dtypes the results are wanted, and judged.
+    """
     axis = Axis.bind(reducer.axis_name)
-    ended: Any = reducer.accumulation_steps == 1 or reducer.is_boundary(after)
-    counts, overflowed = ended, False
-    if weight is not None:
-        earlier = 0 if state.weight is None else state.weight
-        counts &= axis.sum(jnp.asarray(earlier + weight, jnp.float32)) != 0
-    if skip_overflow:
-        finite = jnp.all(jnp.array([jnp.isfinite(x).all() for x in jax.tree.leaves(reduced)]))
-        overflowed = ended & (axis.max((~finite).astype(jnp.int32)) > 0)
-        counts &= ~overflowed
-        keep = functools.partial(jnp.where, overflowed)
-        is_warming = state.windows < reducer.warmup_steps
-        after = after._replace(
-            compressor=jax.tree.map(keep, state.compressor, after.compressor),
-            windows=jnp.where(overflowed & is_warming, state.windows, after.windows),
-        )
-    return Reduction(reduced, after, ended, counts, overflowed)
+    dtypes = {jax.tree_util.keystr(path): x.dtype for path, x in jax.tree.leaves_with_path(like)}
+
+    def work(plan: Plan, state: ReducerState) -> Reduction:
+        rules = [dataclasses.replace(x, dtype=dtypes.get(x.key, x.dtype)) for x in plan.rules]
+        plan = dataclasses.replace(plan, rules=rules)
+        return reducer._reduce(plan, state, weight, axis.names if skip_overflow else None)
+
+    result = reducer._on_state(grads, state, work)
+    verdicts = [
+        x if isinstance(x, bool) else axis.agree(x.astype(jnp.int32)) > 0 for x in result[2:]
+    ]
+    return Reduction(result.grads, result.state, *verdicts)

@@ -7,9 +7,9 @@ import jax.numpy as jnp
 from jax import Array
 
 from gradreduce.core.axis import Axis
-from gradreduce.core.row_tensor import is_rows
-from gradreduce.core.varying import vary_over, varying_axes
-from gradreduce.reducer import _window
+from gradreduce.core.dtypes import summing_dtype
+from gradreduce.core.row_tensor import is_rows, with_parts
+from gradreduce.core.varying import sharded_like, vary_over
 from gradreduce.reducer._plan import LeafRule, Plan
 
 
@@ -39,11 +39,31 @@ def first_state(plan: Plan, steps: int) -> ReducerState:
             if rule.has_state
         },
         accumulated={
-            rule.key: _window.empty_buffer(leaf, steps)
+            rule.key: empty_buffer(leaf, steps)
             for rule, leaf in zip(plan.rules, plan.leaves, strict=True)
             if accumulates
         },
-        weight=jnp.zeros((), _window.weight_dtype(plan.rules)) if accumulates else None,
+        weight=jnp.zeros((), weight_dtype(plan.rules)) if accumulates else None,
+    )
+
+
+def weight_dtype(rules: list[LeafRule]) -> Any:
+    is_double = any(rule.dtype in (jnp.float64, jnp.complex128) for rule in rules)
+    return jnp.float64 if is_double else jnp.float32
+
+
+def empty_buffer(like: Any, steps: int) -> Any:
+    """Room for a window's gradients of one leaf."""
+    dtype = summing_dtype(like.dtype)
+    if not is_rows(like):
+        zeros = jnp.zeros(like.shape, dtype)
+        # Only a traced leaf's sharding is sure to be that of one replica's gradient.
+        return sharded_like(zeros, like) if isinstance(like, jax.core.Tracer) else zeros
+    capacity = steps * like.indices.shape[0]
+    return with_parts(
+        like,
+        indices=jnp.full(capacity, like.dense_shape[0], jnp.int32),
+        values=jnp.zeros((capacity, *like.dense_shape[1:]), dtype),
     )
 
 
@@ -51,10 +71,7 @@ def typed_for(state: ReducerState, plan: Plan, axis: Axis) -> ReducerState:
     """Marks what differs between replicas, so that `state` can be a loop's carry."""
     if not axis.checked:
         return state
-    extra = {
-        rule.key: varying_axes(leaf.values if is_rows(leaf) else leaf)
-        for rule, leaf in zip(plan.rules, plan.leaves, strict=True)
-    }
+    extra = {rule.key: rule.varying for rule in plan.rules}
 
     def mark(entries: dict[str, Any]) -> dict[str, Any]:
         return {key: marked(entry, extra.get(key, ())) for key, entry in entries.items()}

@@ -1,6 +1,5 @@
 """Counts the bytes of a reduction by tracing it."""
 
-import dataclasses
 import html
 import math
 from collections.abc import Callable
@@ -13,8 +12,8 @@ import jax.numpy as jnp
 from gradreduce.core.axis import Axis
 from gradreduce.core.dtypes import summing_dtype
 from gradreduce.exchange import Sum, metered, run
-from gradreduce.reducer import _window
 from gradreduce.reducer._plan import LeafRule, Plan
+from gradreduce.reducer._state import empty_buffer
 from gradreduce.reducer._update import Update
 
 _MOST_ROWS_SHOWN = 20
@@ -86,31 +85,33 @@ def count_traffic(
     def trace(leaves: list[Any]) -> None:
         update = bind(Axis.bind(names))
         if update.steps > 1:
-            leaves = [_window.empty_buffer(leaf, update.steps) for leaf in leaves]
-        known: dict[Any, float] = {}
-        for rule, leaf in zip(plan.rules, leaves, strict=True):
+            leaves = [empty_buffer(leaf, update.steps) for leaf in leaves]
+        known: dict[Any, dict[Any, float]] = {}
+        for unit in sorted(unit for group in update.groups for unit in group):
+            rules, own = [plan.rules[i] for i in unit], [leaves[i] for i in unit]
             # Models repeat their shapes, and tracing is the whole cost here.
-            shapes = tuple(x.shape for x in jax.tree.leaves(leaf))
-            kind = shapes, rule.shape, rule.dtype, rule.is_shared, id(rule.algorithm)
+            kind = tuple(
+                (x.shape, x.nbytes, x.dtype, x.is_sparse, x.is_shared, x.split, id(x.algorithm))
+                for x in rules
+            )
             if kind not in known:
-                known[kind] = _bytes_sent(dataclasses.replace(update, rules=[rule]), leaf)
-            size = math.prod(rule.shape) * summing_dtype(rule.dtype).itemsize
-            dense = Sum.cost(size, replicas) if rule.is_shared else 0
-            costs = known[kind] / update.steps, dense / update.steps
-            rows.append(_Row(rule.name, f"{rule.dtype}{list(rule.shape)}", _method(rule), *costs))
+                states = {x.key: x.algorithm._init_state(x.shape) for x in rules if x.has_state}
+                exchange = update.summing.exchange(rules, own, states)
+                [known[kind]] = run([metered(exchange, update.axis)], update.axis)
+            for rule in rules:
+                part = rule.nbytes / max(sum(x.nbytes for x in rules), 1) if rules[1:] else 1
+                size = math.prod(rule.shape) * summing_dtype(rule.dtype).itemsize
+                dense = Sum.cost(size, replicas) if rule.is_shared else 0
+                costs = part * sum(known[kind].values()) / update.steps, dense / update.steps
+                rows.append(
+                    _Row(rule.name, f"{rule.dtype}{list(rule.shape)}", _method(rule), *costs)
+                )
 
     sizes = [replicas] + [1] * (len(names) - 1)
     shapes = jax.tree.map(lambda x: jax.ShapeDtypeStruct(jnp.shape(x), x.dtype), plan.leaves)
     jax.make_jaxpr(trace, axis_env=list(zip(names, sizes, strict=True)))(shapes)
     sent, dense = sum(row.sent for row in rows), sum(row.dense for row in rows)
     return Traffic(replicas, round(sent), round(dense), tuple(rows))
-
-
-def _bytes_sent(update: Update, leaf: Any) -> float:
-    (rule,) = update.rules
-    state = {rule.key: rule.algorithm._init_state(rule.shape)} if rule.has_state else {}
-    (exchange,) = update.exchanges([leaf], state)
-    return run([metered(exchange, update.axis.size)], update.axis)[0]
 
 
 def _method(rule: LeafRule) -> str:

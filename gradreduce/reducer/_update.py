@@ -1,25 +1,24 @@
-"""One update of the reducer: weigh, accumulate, exchange."""
+"""One update of the reducer: weigh, accumulate, exchange, and keep the result if it counts."""
 
 import dataclasses
+from collections.abc import Hashable
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
-from jax import Array
+from jax import Array, lax
 
+from gradreduce.compression._base import Outcome, all_finite
 from gradreduce.compression._registry import Compression
 from gradreduce.core.axis import Axis
-from gradreduce.core.row_tensor import cleared, map_values
-from gradreduce.core.varying import cond_or_idle
-from gradreduce.exchange import Exchange, divide, run
-from gradreduce.reducer import _window
-from gradreduce.reducer._leaf import SparseAsDense, _tensors_allreduce
+from gradreduce.core.dtypes import widen
+from gradreduce.core.row_tensor import cleared, in_range, is_rows, map_values
+from gradreduce.core.varying import cond_or_idle, vary_over, varying_axes
+from gradreduce.exchange import divide, run_groups
+from gradreduce.reducer._exchanges import Summing, Unit
 from gradreduce.reducer._plan import LeafRule
 from gradreduce.reducer._state import ReducerState
-
-# The reduced leaves, and the compressors' next state.
-Reduced = tuple[list[Any], dict[str, Any]]
 
 
 class Reduction(NamedTuple):
@@ -32,123 +31,162 @@ class Reduction(NamedTuple):
     overflowed: Any  # whether it ended one that `skip_overflow` threw away
 
 
+def weighted(leaf: Any, weight: Array) -> Any:
+    """`weight * leaf`, widened. A weight of zero gives zeros, even from NaN."""
+
+    def scale(x: Array) -> Array:
+        x = widen(x)
+        return jnp.where(weight == 0, 0, x * weight.astype(x.dtype))
+
+    return map_values(scale, leaf)
+
+
+def share(part: Array | float, total: Array) -> Array:
+    """`part / total`, or zero where the total is."""
+    return jnp.where(total == 0, 0, part / total)
+
+
 @dataclass(frozen=True)
 class Update:
     """A reducer's settings, applied to one tree on one axis."""
 
     rules: list[LeafRule]
-    axis: Axis
+    groups: list[list[Unit]]
+    summing: Summing
     mean: bool
-    divisor: int
     steps: int
     warmup_steps: int
     bucket_bytes: int
-    sparse_as_dense: SparseAsDense
+    # The axes that agree on an overflow, or None where overflows are passed on.
+    overflow_axes: tuple[Hashable, ...] | None = None
 
-    def __call__(
-        self, leaves: list[Any], state: ReducerState, weight: Array | None
-    ) -> tuple[list[Any], ReducerState]:
+    @property
+    def axis(self) -> Axis:
+        return self.summing.axis
+
+    def __call__(self, leaves: list[Any], state: ReducerState, weight: Array | None) -> Reduction:
         if self.steps > 1:
             return self._accumulate(leaves, state, weight)
         if weight is None:
-            reduced, compressor = self._exchange(leaves, state)
-        else:
-            total = self.axis.sum(weight)
-            factor = _window.share(weight * self.axis.size, total)
-            leaves = [
-                _window.weighted(leaf, factor) if rule.is_shared else leaf
-                for rule, leaf in zip(self.rules, leaves, strict=True)
-            ]
-            reduced, compressor = self._unless_empty(total, self._exchange(leaves, state), state)
-        return reduced, state._replace(windows=state.windows + 1, compressor=compressor)
-
-    def exchanges(self, leaves: list[Any], compressor: dict[str, Any]) -> list[Exchange[Any]]:
-        return [
-            _tensors_allreduce(
-                leaf,
-                compressor.get(rule.key),
-                rule,
-                self.axis,
-                # Floats were divided by the window's length already; integers truncate once.
-                self.divisor * (self.steps if self.mean and not rule.is_float else 1),
-                self.sparse_as_dense,
-            )
+            return self._exchange(leaves, state, has_weight=True)
+        total = self.axis.sum(weight)
+        factor = share(weight * self.axis.size, total)
+        leaves = [
+            weighted(leaf, factor) if rule.is_shared else leaf
             for rule, leaf in zip(self.rules, leaves, strict=True)
         ]
+        return self._exchange(leaves, state, has_weight=total != 0)
 
-    def uncompressed(self) -> "Update":
-        rules = [dataclasses.replace(rule, algorithm=Compression.none) for rule in self.rules]
-        return dataclasses.replace(self, rules=rules)
-
-    def _exchange(self, leaves: list[Any], state: ReducerState) -> Reduced:
-        def through(update: Update) -> Reduced:
-            results = run(update.exchanges(leaves, state.compressor), self.axis, self.bucket_bytes)
-            fresh = {
-                rule.key: jax.tree.map(self.axis.vary, entry)
-                for rule, (_, entry) in zip(update.rules, results, strict=True)
-                if rule.has_state
-            }
-            return [leaf for leaf, _ in results], {**state.compressor, **fresh}
-
-        if not self.warmup_steps:
-            return through(self)
-        is_warm = state.windows >= self.warmup_steps
-        return cond_or_idle(is_warm, lambda: through(self), lambda _: through(self.uncompressed()))
-
-    def _unless_empty(self, total: Array, result: Reduced, before: ReducerState) -> Reduced:
-        """With no weight at all, not even a residual may be sent."""
-        reduced, compressor = result
-        is_empty = total == 0
-        reduced = [
-            jnp.where(is_empty, 0, leaf) if rule.has_state else leaf
-            for rule, leaf in zip(self.rules, reduced, strict=True)
-        ]
-        kept = jax.tree.map(
-            lambda old, new: jnp.where(is_empty, old, new), before.compressor, compressor
-        )
-        return reduced, kept
-
-    def _accumulate(
-        self, leaves: list[Any], state: ReducerState, weight: Array | None
-    ) -> tuple[list[Any], ReducerState]:
+    def _accumulate(self, leaves: list[Any], state: ReducerState, weight: Any) -> Reduction:
         accumulated = state.accumulated | {
-            rule.key: _window.added(
+            rule.key: self._added(
                 state.accumulated[rule.key],
-                _window.weighted(leaf, weight) if weight is not None and rule.is_float else leaf,
+                weighted(leaf, weight) if weight is not None and rule.is_float else leaf,
                 state.micro_step,
-                self.steps,
             )
             for rule, leaf in zip(self.rules, leaves, strict=True)
         }
         assert state.weight is not None
-        weights = state.weight + (1 if weight is None else weight)
-        state = state._replace(accumulated=accumulated, weight=weights)
-        is_last = state.micro_step >= self.steps - 1
-        reduced, changed = cond_or_idle(
-            is_last,
-            lambda: self._end_window(state, weights),
-            lambda zeros: (
-                [cleared(leaf) for leaf in zeros[0]],
-                (state.compressor, accumulated, weights),
-            ),
+        state = state._replace(
+            micro_step=state.micro_step + 1,
+            accumulated=accumulated,
+            weight=state.weight + (1 if weight is None else weight),
         )
-        windows = state.windows + is_last.astype(jnp.int32)
-        return reduced, ReducerState(windows, jnp.where(is_last, 0, state.micro_step + 1), *changed)
+        return self.end_window_if(state.micro_step >= self.steps, state)
 
-    def _end_window(self, state: ReducerState, weights: Array) -> tuple[list[Any], Any]:
+    def _added(self, buffer: Any, leaf: Any, micro_step: Array) -> Any:
+        if not is_rows(leaf):
+            return buffer + leaf.astype(buffer.dtype)
+        start = micro_step * (len(buffer.indices) // self.steps)
+        return jax.tree.map(
+            lambda whole, part: lax.dynamic_update_slice_in_dim(
+                whole, part.astype(whole.dtype), start, axis=0
+            ),
+            buffer,
+            in_range(leaf),
+        )
+
+    def end_window_if(self, ends: Array, state: ReducerState) -> Reduction:
+        """Exchanges what has accumulated. Where it does not, the gradients are zeros."""
+
+        def idle(zeros: Reduction) -> Reduction:
+            return zeros._replace(grads=[cleared(x) for x in zeros.grads], state=state)
+
+        return cond_or_idle(ends, lambda: self._end_window(state), idle)
+
+    def _end_window(self, state: ReducerState) -> Reduction:
+        weights = state.weight
+        assert weights is not None
         total = self.axis.sum(weights)
 
         def window(rule: LeafRule) -> Any:
             leaf = state.accumulated[rule.key]
             if self.mean and rule.is_float and rule.is_shared:
-                return _window.weighted(leaf, _window.share(self.axis.size, total))
+                return weighted(leaf, share(self.axis.size, total))
             if self.mean and rule.is_float:
-                leaf = _window.weighted(leaf, _window.share(1, weights))
+                leaf = weighted(leaf, share(1, weights))
             elif self.mean and not rule.is_shared:
                 leaf = map_values(lambda x: divide(x, self.steps), leaf)
-            return leaf if rule.is_shared else map_values(lambda x: x.astype(rule.dtype), leaf)
+            return leaf
 
-        result = self._exchange([window(rule) for rule in self.rules], state)
-        reduced, compressor = self._unless_empty(total, result, state)
-        emptied = {key: cleared(buffer) for key, buffer in state.accumulated.items()}
-        return reduced, (compressor, emptied, jnp.zeros_like(weights))
+        result = self._exchange([window(rule) for rule in self.rules], state, total != 0)
+        emptied = result.state._replace(
+            micro_step=jnp.zeros_like(state.micro_step),
+            accumulated={key: cleared(buffer) for key, buffer in state.accumulated.items()},
+            weight=jnp.zeros_like(weights),
+        )
+        return result._replace(state=emptied)
+
+    def _exchange(self, leaves: list[Any], state: ReducerState, has_weight: Any) -> Reduction:
+        def through(rules: list[LeafRule], groups: list[list[Unit]]) -> Reduction:
+            def start(unit: Unit) -> Any:
+                own = [rules[i] for i in unit], [leaves[i] for i in unit]
+                return self.summing.exchange(*own, state.compressor)
+
+            exchanges = [list(map(start, group)) for group in groups]
+            results = run_groups(exchanges, self.axis, self.bucket_bytes)
+            outcomes = dict(zip(_flat(groups), _flat(results), strict=True))
+            return self._settle(rules, [outcomes[i] for i in range(len(rules))], state, has_weight)
+
+        def uncompressed(_: Any) -> Reduction:
+            rules = [dataclasses.replace(rule, algorithm=Compression.none) for rule in self.rules]
+            return through(rules, [[[i] for i in _flat([group])] for group in self.groups])
+
+        if not self.warmup_steps:
+            return through(self.rules, self.groups)
+        is_warm = state.windows >= self.warmup_steps
+        result = cond_or_idle(is_warm, lambda: through(self.rules, self.groups), uncompressed)
+        return result._replace(ended=True)
+
+    def _settle(
+        self, rules: list[LeafRule], outcomes: list[Outcome], state: ReducerState, has_weight: Any
+    ) -> Reduction:
+        """The one verdict on a window. Until here, no state has been written."""
+        counts, overflowed = has_weight, False
+        if self.overflow_axes is not None:
+            finite = [all_finite(x) for own in outcomes for x in jax.tree.leaves(own.total)]
+            # Local leaves and shards differ between devices, so the verdict must be exchanged.
+            spoilt = (~jnp.all(jnp.array(finite))).astype(jnp.int32)
+            overflowed = (Axis.bind(self.overflow_axes).max(spoilt) > 0) & has_weight
+            counts = ~overflowed & has_weight
+        grads, compressor = [outcome.total for outcome in outcomes], dict(state.compressor)
+        for position, (rule, outcome) in enumerate(zip(rules, outcomes, strict=True)):
+            if rule.has_state:
+                keeps = outcome.finite & counts
+                compressor[rule.key] = _newer_if(keeps, outcome.state, compressor[rule.key])
+                # With no weight at all, not even a residual may be sent.
+                grads[position] = jnp.where(has_weight, outcome.total, 0)
+        # A window that does not count is no part of the warm-up. Later ones are, for is_boundary.
+        passes = (state.windows >= self.warmup_steps) | counts if self.warmup_steps else 1
+        state = state._replace(windows=state.windows + passes, compressor=compressor)
+        return Reduction(grads, state, True, counts, overflowed)
+
+
+def _newer_if(condition: Any, new: Any, old: Any) -> Any:
+    return jax.tree.map(
+        lambda x, y: vary_over(jnp.where(condition, x, y), varying_axes(y)), new, old
+    )
+
+
+def _flat(groups: list[list[list[Any]]]) -> list[Any]:
+    return [x for group in groups for unit in group for x in unit]

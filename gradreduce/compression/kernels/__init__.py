@@ -1,4 +1,5 @@
-"""Kernels for 2-bit compression. Internal.
+"""Kernels for the codecs. Internal.
 
-Every implementation has the functions of `two_bit_xla` and uses its layout.
+`two_bit_pallas` has the functions `quantize`, `dequantize_sum`, `encode_rows` and `sum_rows` of
+`two_bit_xla`, and gives the same bits.
 """

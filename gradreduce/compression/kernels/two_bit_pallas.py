@@ -10,11 +10,12 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from gradreduce.compression._patterns import ceil_div, padded_rows, unpadded
 from gradreduce.compression.kernels import _gpu, _tpu, two_bit_xla
 from gradreduce.compression.kernels._tiles import LANES
-from gradreduce.compression.kernels.two_bit_xla import CODES_PER_WORD, Level, word_count
+from gradreduce.compression.kernels.packing import word_count
+from gradreduce.compression.kernels.two_bit_xla import CODES_PER_WORD, Level
 from gradreduce.core.backend import kernel_by_platform
+from gradreduce.exchange import in_parts
 
 _quantize = kernel_by_platform(
     "two_bit_quantize",
@@ -35,13 +36,13 @@ _dequantize_sum = kernel_by_platform(
 @jax.jit
 def quantize(grad: Array, residual: Array, neg: Level, pos: Level) -> tuple[Array, Array]:
     """The packed codes and the next residual. Where the sum is not finite the residual stays."""
-    words = word_count(grad.size)
+    words = word_count(grad.size, 2)
     if not words:
         return two_bit_xla.quantize(grad, residual, neg, pos)
-    slabs = (_tiled(padded_rows(x, CODES_PER_WORD, words)) for x in (grad, residual))
+    slabs = (_tiled(in_parts(x.ravel(), CODES_PER_WORD)) for x in (grad, residual))
     packed, residuals = _quantize(_levels(neg, pos), *slabs)
     packed = lax.bitcast_convert_type(_untiled(packed, words), jnp.uint32)
-    return packed, unpadded(_untiled(residuals, words), residual)
+    return packed, _untiled(residuals, words).ravel()[: grad.size].reshape(grad.shape)
 
 
 @partial(jax.jit, static_argnames="size")
@@ -55,6 +56,23 @@ def dequantize_sum(packed: Array, size: int, neg: Level, pos: Level) -> Array:
     return _untiled(total, words).ravel()[:size]
 
 
+def encode_rows(rows: Array, neg: Level, pos: Level) -> Array:
+    """The words for each row by itself."""
+    runs = in_parts(jnp.moveaxis(rows, -1, 0), CODES_PER_WORD)
+    runs = jnp.moveaxis(runs, 1, -1)
+    packed, _ = quantize(runs, jnp.zeros_like(runs), jnp.squeeze(neg), jnp.squeeze(pos))
+    words: Array = packed.reshape(runs.shape[1:])
+    return words
+
+
+def sum_rows(stacked: Array, width: int, neg: Level, pos: Level) -> Array:
+    """The sum of what several senders' finite rows stand for."""
+    senders, rows, words = stacked.shape
+    total = dequantize_sum(stacked.reshape(senders, -1), CODES_PER_WORD * rows * words, neg, pos)
+    runs: Array = total.reshape(CODES_PER_WORD, rows, words).swapaxes(0, 1)
+    return runs.reshape(rows, -1)[:, :width]
+
+
 def _levels(neg: Level, pos: Level) -> Array:
     return jnp.array([neg, pos], jnp.float32)
 
@@ -62,7 +80,7 @@ def _levels(neg: Level, pos: Level) -> Array:
 def _tiled(matrix: Array) -> Array:
     """Folds each row, padded with zeros, into whole rows of lanes."""
     count, words = matrix.shape
-    rows = ceil_div(words, LANES)
+    rows = -(-words // LANES)
     if missing := rows * LANES - words:
         matrix = jnp.pad(matrix, ((0, 0), (0, missing)))
     return matrix.reshape(count, rows, LANES)

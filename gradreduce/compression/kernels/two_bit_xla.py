@@ -1,58 +1,53 @@
-"""2-bit kernels in plain XLA.
+"""2-bit kernels in plain XLA, with the word layout of `packing`.
 
-A leaf of n elements fills W = ceil(n / 16) words. Word j holds element `k * W + j` in bits 2k and
-2k + 1: the low bit means "positive threshold", the high bit "negative threshold", and both
-together "not finite". Taking the sixteen from contiguous slabs lets the loops vectorise.
+A code's low bit means "positive threshold", its high bit "negative threshold", and both together
+"not finite".
 """
 
 import jax.numpy as jnp
 from jax import Array, lax
 
-from gradreduce.compression._patterns import ceil_div, padded_rows, sum_senders
-from gradreduce.exchange import stored_on_cpu
+from gradreduce.compression.kernels.packing import pack, unpack
+from gradreduce.core.backend import by_platform, stored_on_cpu
+from gradreduce.exchange import in_parts, sum_senders
 
 CODES_PER_WORD = 16
-LOW_BITS = 0x55555555
 
-# A CPU reads all sixteen slabs at once more slowly than a few at a time.
-_SLABS_A_PASS, _SMALLEST_IN_PASSES = 4, 2**20
+# A CPU reads all sixteen runs at once more slowly than a few at a time.
+_RUNS_A_PASS, _SMALLEST_IN_PASSES = 4, 2**20
 
 Level = Array | float
 
 
-def word_count(size: int) -> int:
-    return ceil_div(size, CODES_PER_WORD)
-
-
 def quantize(grad: Array, residual: Array, neg: Level, pos: Level) -> tuple[Array, Array]:
     """The packed codes and the next residual. Where the sum is not finite the residual stays."""
-    words = word_count(grad.size)
-    grads, residuals = (padded_rows(x, CODES_PER_WORD, words) for x in (grad, residual))
-    packed = jnp.zeros(words, jnp.uint32)
-    for slab in range(CODES_PER_WORD):
-        packed |= _codes(corrected(grads[slab], residuals[slab]), neg, pos, 2 * slab)
-        if grad.size >= _SMALLEST_IN_PASSES and (slab + 1) % _SLABS_A_PASS == 0:
-            packed = stored_on_cpu(packed)
 
-    # Always false. Reading `packed` orders the update after the packing, so that XLA can write
-    # over a donated residual instead of copying it first.
-    never = lax.population_count(packed[0]) > 32 if words else False
-    total = corrected(grad, residual)
-    below = jnp.where(total > neg, total, total - neg)
-    above_or_nan = jnp.where(total >= pos, total - pos, residual)
-    return packed, jnp.where(total < jnp.where(never, 0, pos), below, above_or_nan)
+    def corrected(grad: Array, residual: Array) -> Array:
+        # NaN where the sum is not finite. Adding the zero first also makes every loop round
+        # alike: without it, some would fuse the product that made `grad` into the sum.
+        return (grad + (grad + residual) * 0) + residual
 
+    def unsent(pos: Level) -> Array:
+        total = corrected(grad, residual)
+        below = jnp.where(total > neg, total, total - neg)
+        return jnp.where(total < pos, below, jnp.where(total >= pos, total - pos, residual))
 
-def corrected(grad: Array, residual: Array) -> Array:
-    """Their sum, or NaN where that is not finite."""
-    # Adding the zero first also makes every loop round alike: without it, some would fuse the
-    # product that made `grad` into the sum.
-    zero_or_nan = (grad + residual) * 0
-    return (grad + zero_or_nan) + residual
+    def at_once() -> tuple[Array, Array]:
+        return pack(_codes(corrected(grad, residual).ravel(), neg, pos), 2), unsent(pos)
 
+    def run_by_run() -> tuple[Array, Array]:
+        grads, residuals = (in_parts(x.ravel(), CODES_PER_WORD) for x in (grad, residual))
+        packed = jnp.zeros(grads.shape[1], jnp.uint32)
+        for run in range(CODES_PER_WORD):
+            packed |= _codes(corrected(grads[run], residuals[run]), neg, pos, 2 * run)
+            if grad.size >= _SMALLEST_IN_PASSES and (run + 1) % _RUNS_A_PASS == 0:
+                packed = stored_on_cpu(packed)
+        # Always false. It orders the update after the packing, so that XLA:CPU can write over a
+        # donated residual instead of copying it first.
+        never = lax.population_count(packed[0]) > 32 if grad.size else False
+        return packed, unsent(jnp.where(never, 0, jnp.float32(pos)))
 
-def unsent(total: Array, neg: Level, pos: Level) -> Array:
-    return total - jnp.where(total >= pos, pos, jnp.where(total <= neg, neg, 0))
+    return by_platform(cpu=run_by_run, default=at_once)
 
 
 def dequantize_sum(packed: Array, size: int, neg: Level, pos: Level) -> Array:
@@ -68,6 +63,25 @@ def dequantize_sum(packed: Array, size: int, neg: Level, pos: Level) -> Array:
     return total.ravel()[:size]
 
 
+def encode_rows(rows: Array, neg: Level, pos: Level) -> Array:
+    """The words for each row by itself."""
+    return pack(_codes(rows + rows * 0, neg, pos), 2)  # An infinity becomes a NaN.
+
+
+def sum_rows(stacked: Array, width: int, neg: Level, pos: Level) -> Array:
+    """The sum of what several senders' finite rows stand for."""
+    return weigh(*count_codes(stacked, width), neg, pos)
+
+
+def count_codes(stacked: Array, width: int) -> tuple[Array, Array]:
+    """How many senders gave the positive threshold, and how many the negative."""
+    counts: tuple[Array, Array] = sum_senders(
+        lambda codes: ((codes & 1).astype(jnp.int32), (codes >> 1).astype(jnp.int32)),
+        unpack(stacked, 2, width),
+    )
+    return counts
+
+
 def weigh(positives: Array, negatives: Array, neg: Level, pos: Level) -> Array:
     """The sum that counts of the two codes stand for."""
 
@@ -80,11 +94,7 @@ def weigh(positives: Array, negatives: Array, neg: Level, pos: Level) -> Array:
     return jnp.where(neg == -pos, (positives - negatives).astype(jnp.float32) * pos, apart)
 
 
-def any_not_finite(packed: Array) -> Array:
-    return jnp.any(packed & (packed >> 1) & LOW_BITS != 0)
-
-
-def _codes(total: Array, neg: Level, pos: Level, shift: int) -> Array:
+def _codes(total: Array, neg: Level, pos: Level, shift: int = 0) -> Array:
     """A NaN fails both comparisons, and so sets both bits."""
     low, high = jnp.uint32(1 << shift), jnp.uint32(2 << shift)
     return jnp.where(total < pos, 0, low) | jnp.where(total > neg, 0, high)

@@ -1,0 +1,197 @@
+"""A few bits a value, with a scale for each row and each column."""
+
+import functools
+import math
+from dataclasses import KW_ONLY, dataclass
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+
+from gradreduce.compression._base import Shape
+from gradreduce.compression._codec import Codec
+from gradreduce.compression._layout import Layout
+from gradreduce.compression.kernels.packing import pack, unpack
+from gradreduce.core.backend import stored_on_cpu
+from gradreduce.core.checks import whole_number
+from gradreduce.exchange import Exchange, Sum, sum_senders
+
+_SMALLEST_LEAF = 32
+# An idle row's residual decays; near float32's limit its scale could not be inverted.
+_NEGLIGIBLE, _HUGE = 2.0**-118, 2.0**126
+# By bits, the best step between even levels for a standard normal value, and its squared error
+# (Max, 1960). With more bits, levels that reach the row's peak are fine enough.
+_NORMAL = {1: (1.596, 0.3634), 2: (0.9957, 0.1188), 3: (0.586, 0.0374), 4: (0.3352, 0.0115)}
+
+
+class Payload(NamedTuple):
+    codes: Array
+    steps: Array  # for each row; the lowest bit says that its levels reach its peak
+
+
+@dataclass(frozen=True)
+class Quantized(Codec):
+    """Rounds to `2**bits` even levels, with error feedback. Named "int4" and "int2".
+
+    Each row has its own scale, and the replicas agree on one for each column. So the error stays
+    small beside each value's own size, which is what Adam needs.
+
+    Args:
+        bits: For each value on its way to be summed, from 1 to 8.
+        return_bits: For each value of the sum on its way back, where there is one: among few
+            replicas it is cheaper to swap payloads. By default `bits`, but at least 2.
+        error_feedback: False keeps no residual, which saves a float32 copy of the gradient on
+            each replica. What rounding loses is then lost, so use it with 8 bits.
+
+    Example:
+        >>> reducer = gr.DistributedGradReducer(compression=gr.compression.Quantized(4))
+        >>> round(reducer.traffic(jnp.zeros((1024, 1024)), replicas=8).saving, 1)
+        7.9
+    """
+
+    bits: int = 4
+    _: KW_ONLY
+    return_bits: int | None = None
+    error_feedback: bool = True
+
+    _padding = "symmetric"  # Zeros would shrink the scale of a vector's last run.
+
+    def __post_init__(self) -> None:
+        if self.return_bits is None:
+            object.__setattr__(self, "return_bits", max(whole_number("bits", self.bits), 2))
+        for name in ("bits", "return_bits"):
+            object.__setattr__(self, name, whole_number(name, getattr(self, name)))
+            if getattr(self, name) > 8:
+                raise ValueError(f"{name} must be at most 8. For 16, use 'bf16' or 'fp16'.")
+        if not isinstance(self.error_feedback, bool):
+            raise TypeError(f"error_feedback must be True or False; got {self.error_feedback!r}.")
+
+    @property
+    def _stateful(self) -> bool:
+        return self.error_feedback
+
+    @property
+    def _return_codec(self) -> "Quantized":
+        return Quantized(self.return_bits or self.bits)
+
+    def _applies_to(self, shape: Shape) -> bool:
+        return math.prod(shape) >= _SMALLEST_LEAF
+
+    def _encode_scaled(self, x: Array, layout: Layout) -> Exchange[tuple[Any, Array | None]]:
+        columns = None
+        if x.shape[2] > 1:  # Runs of a vector have no columns.
+            columns = yield Sum(_column_sizes(x))
+            columns, x = _over_columns(x, columns)
+        with jax.named_scope("encode"):
+            return self._encode(lax.collapse(x, 0, 3)), columns
+
+    def _encode(self, rows: Array) -> Payload:
+        payload: Payload = _encode(rows, self.bits)
+        return payload
+
+    def _decode(self, payload: Payload, width: int) -> Array:
+        rows: Array = _decode(unpack(payload.codes, self.bits, width), payload.steps, self.bits)
+        return rows
+
+    def _add(self, stacked: Payload, width: int) -> Array:
+        codes = unpack(stacked.codes, self.bits, width)
+        total: Array = sum_senders(lambda x: _decode(*x, self.bits), (codes, stacked.steps))
+        return total
+
+    def _finite_rows(self, payload: Payload, width: int) -> Array:
+        return jnp.isfinite(payload.steps[:, 0])
+
+    def __repr__(self) -> str:
+        if type(self) is not Quantized:
+            return f"{type(self).__name__}()"
+        back = "" if self.return_bits == max(self.bits, 2) else f", return_bits={self.return_bits}"
+        return f"Quantized({self.bits}{back}{'' if self._stateful else ', error_feedback=False'})"
+
+
+class Int8(Quantized):
+    """`Quantized(8)`. Named "int8"."""
+
+    def __init__(self) -> None:
+        super().__init__(8)
+
+
+class OneBit(Quantized):
+    """`Quantized(1)`: signs on the way out, and two bits on the way back. Named "1bit"."""
+
+    def __init__(self) -> None:
+        super().__init__(1)
+
+
+def _inverse(x: Array) -> Array:
+    return jnp.where(jnp.abs(x) > _NEGLIGIBLE, 1 / jnp.clip(x, -_HUGE, _HUGE), 0)
+
+
+@jax.jit
+@jax.named_scope("encode")
+def _column_sizes(x: Array) -> Array:
+    """Each column's mean magnitude, once every row has been brought to the same size."""
+    parts, _, rows, width = x.shape
+    inverse = jnp.float32(1 / width)
+    # In a narrow matrix one large column distorts the rows' sizes, which a second round corrects.
+    for _ in range(2 if width < 32 else 1):
+        weights = _inverse(jnp.abs(x * inverse).sum(3, keepdims=True))
+        sizes = (jnp.abs(x) * weights).sum(2, keepdims=True).sum(0, keepdims=True) / (parts * rows)
+        inverse = _inverse(sizes) / width
+    return sizes
+
+
+@jax.named_scope("encode")
+def _over_columns(x: Array, sizes: Array) -> tuple[Array, Array]:
+    return sizes, x * stored_on_cpu(_inverse(sizes))
+
+
+@functools.partial(jax.jit, static_argnums=1)
+def _encode(rows: Array, bits: int) -> Payload:
+    """Gives each row the better of two sets of levels.
+
+    One fits the bulk of the values and keeps their norm. The other holds zero and reaches the
+    largest value, so that an outlier arrives whole and does not spill into its neighbours.
+    """
+    width, half = rows.shape[1], 2 ** (bits - 1)
+    if bits == 1:  # Its only level beside zero must have the peak's sign.
+        high, low = rows.max(1, keepdims=True), rows.min(1, keepdims=True)
+        peak = jnp.where(high >= -low, high, low)
+    else:
+        peak = jnp.abs(rows).max(1, keepdims=True)
+    peak = jnp.clip(peak, -_HUGE, _HUGE)
+    inverse = stored_on_cpu(_inverse(peak))
+    # In units of the peak, as squares leave float32's range long before the values do. It also
+    # shows a NaN, which a CPU's maximum can drop.
+    energy = jnp.square(rows * inverse).sum(1, keepdims=True)
+    spacing = step = jnp.full_like(peak, 1 / max(half - 1, 1))
+    reaches = jnp.ones_like(peak, bool)
+    if bits in _NORMAL:
+        normal_step, normal_error = _NORMAL[bits]
+        bulk = normal_step * jnp.sqrt(energy / width)
+        if bits > 2:  # Gradients have heavier tails than a normal variable.
+            bulk = jnp.maximum(bulk, jnp.sqrt(bulk / half))
+        clipped = jnp.maximum(1 - (half - 0.5) * bulk, 0) ** 2
+        rounded = energy - 1 if bits == 1 else jnp.minimum(energy - 1, width * step**2 / 12)
+        reaches = rounded < normal_error / normal_step**2 * width * bulk**2 + clipped
+        spacing = jnp.where(reaches, step, bulk)
+        gain = 1 / math.sqrt(1 - normal_error) if bits <= 2 else 1
+        step = jnp.where(reaches, step, bulk * gain)
+    step = jnp.where(inverse == 0, 0, step * jnp.where(reaches, peak, jnp.abs(peak))) + 0 * energy
+    steps = lax.bitcast_convert_type(step, jnp.uint32) >> 1 << 1 | reaches.astype(jnp.uint32)
+    factor = jnp.where(reaches, inverse, jnp.abs(inverse)) / spacing
+    offset = half - 0.5 * reaches
+    factor, offset = jnp.split(stored_on_cpu(jnp.concatenate([factor, offset], 1)), 2, axis=1)
+    codes = jnp.clip(jnp.floor(rows * factor + offset), 0, 2 * half - 1)
+    # Adding 2**23 leaves an integer in the low bits, which is faster than a cast.
+    codes = lax.bitcast_convert_type(codes + 2**23, jnp.uint32) & (2 * half - 1)
+    return Payload(pack(codes, bits), lax.bitcast_convert_type(steps, jnp.float32))
+
+
+@functools.partial(jax.jit, static_argnums=2)
+def _decode(codes: Array, steps: Array, bits: int) -> Array:
+    word = lax.bitcast_convert_type(steps, jnp.uint32)
+    zero = 2 ** (bits - 1) - 0.5 - 0.5 * (word & 1).astype(jnp.float32)
+    return (codes.astype(jnp.float32) - zero) * lax.bitcast_convert_type(
+        word >> 1 << 1, jnp.float32
+    )

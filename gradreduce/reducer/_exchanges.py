@@ -1,0 +1,101 @@
+"""Turns leaves and their rules into groups of exchanges."""
+
+from collections.abc import Hashable
+from dataclasses import dataclass
+from typing import Any, Literal
+
+import jax.numpy as jnp
+
+from gradreduce.compression._base import Leaf, Outcome, parts_of
+from gradreduce.compression._registry import Compression
+from gradreduce.core.axis import Axis
+from gradreduce.core.checks import refuse_derivative
+from gradreduce.core.dtypes import widen
+from gradreduce.core.row_tensor import RowTensor, map_values
+from gradreduce.core.varying import sharded_like
+from gradreduce.exchange import Exchange, SumScatter, backward_order, divide, fill, sum_exactly
+from gradreduce.reducer._plan import LeafRule
+
+SparseAsDense = bool | Literal["auto"]
+Unit = list[int]  # the positions of the leaves that one exchange sums
+
+_NO_DERIVATIVE = (
+    "A compressed or sparse reduction cannot be differentiated. Reduce gradients after the last "
+    "jax.grad, or use bprop.all_reduce inside the loss."
+)
+
+
+def plan_groups(rules: list[LeafRule], leaves: list[Any], bucket_bytes: int) -> list[list[Unit]]:
+    """Groups that travel independently, each of neighbours in the backward pass.
+
+    Small leaves that a compressor encodes as one make a group of their own, with one unit.
+    """
+
+    def join_key(rule: LeafRule) -> Hashable:
+        key = None if rule.is_sparse else rule.algorithm._join_key(rule.shape)
+        return None if key is None else (rule.algorithm, key, rule.split is None, rule.varying)
+
+    order = list(reversed(range(len(rules))))
+    if len(fill([None] * len(rules), [rule.nbytes for rule in rules], bucket_bytes)) > 1:
+        order = backward_order(leaves)
+    keys = [join_key(rules[i]) for i in order]
+    return [
+        [[order[i]] for i in group] if keys[group[0]] is None else [[order[i] for i in group]]
+        for group in fill(keys, [rules[i].nbytes for i in order], bucket_bytes)
+    ]
+
+
+@dataclass(frozen=True)
+class Summing:
+    """How a reducer sums on one axis."""
+
+    axis: Axis
+    divisor: int
+    integer_divisor: int  # Floats come divided by the window's length; integers truncate once.
+    sparse_as_dense: SparseAsDense
+
+    def exchange(
+        self, rules: list[LeafRule], leaves: list[Any], states: dict[str, Any]
+    ) -> Exchange[list[Outcome]]:
+        """For each leaf of a unit, its sum over the divisor, in the rule's dtype."""
+        rule, leaf = rules[0], leaves[0]
+        divisor = self.divisor if rule.is_float else self.integer_divisor
+        if not rule.is_shared:
+            return [Outcome(map_values(lambda x: x.astype(rule.dtype), leaf))]
+        if rule.is_sparse:
+            outcomes = [Outcome((yield from self._sum_rows(rule, leaf)))]
+        elif rule.algorithm is not Compression.none:
+            outcomes = yield from self._sum_compressed(rules, leaves, states)
+        elif rule.split is not None:
+            parts = parts_of(Leaf(widen(leaf), None, rule.split), self.axis)
+            outcomes = [Outcome((yield SumScatter(parts)))]
+        else:
+            return [Outcome((yield from sum_exactly(leaf, divisor)).astype(rule.dtype))]
+
+        def finished(rule: LeafRule, outcome: Outcome) -> Outcome:
+            total = map_values(lambda x: divide(x, divisor).astype(rule.dtype), outcome.total)
+            return outcome._replace(total=total)
+
+        return list(map(finished, rules, outcomes))
+
+    def _sum_compressed(
+        self, rules: list[LeafRule], grads: list[Any], states: dict[str, Any]
+    ) -> Exchange[list[Outcome]]:
+        # Compressors reshape a leaf, which needs it whole along Explicit axes.
+        whole = [sharded_like(refuse_derivative(widen(x), _NO_DERIVATIVE), None) for x in grads]
+        leaves = [Leaf(x, states.get(r.key), r.split) for r, x in zip(rules, whole, strict=True)]
+        outcomes = yield from rules[0].algorithm._sum_leaves(leaves, self.axis)
+        return [
+            x._replace(total=sharded_like(jnp.where(x.finite, x.total, jnp.nan), grad))
+            for x, grad in zip(outcomes, grads, strict=True)
+        ]
+
+    def _sum_rows(self, rule: LeafRule, rows: RowTensor) -> Exchange[Any]:
+        rows = map_values(lambda values: refuse_derivative(values, _NO_DERIVATIVE), rows)
+        count, as_dense = rows.dense_shape[0], self.sparse_as_dense
+        if as_dense == "auto":
+            as_dense = self.axis.size * len(rows.indices) >= 2 * count
+        if not as_dense:
+            return (yield from rule.algorithm._gather_rows(rows, self.axis))
+        table = yield from rule.algorithm._sum_table(map_values(widen, rows).to_dense(), self.axis)
+        return RowTensor.tree_unflatten(rule.shape, (jnp.arange(count, dtype=jnp.int32), table))
