@@ -8,8 +8,9 @@ from typing import Any, TypeVar
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import Array
+from jax import Array, lax
 
+from gradreduce.core.backend import by_platform
 from gradreduce.core.dtypes import summing_dtype
 
 
@@ -22,6 +23,12 @@ class RowTensor:
 
     It is a pytree whose leaves are `indices` and `values`, so give `jax.tree.map` an `is_leaf`
     or call `to_dense` before doing arithmetic on a tree that holds one.
+
+    >>> rows = gr.RowTensor([2, 0, 2], [1.0, 5.0, 3.0], (4,))
+    >>> rows.to_dense().tolist()
+    [5.0, 0.0, 4.0, 0.0]
+    >>> rows.coalesce().indices.tolist()
+    [0, 2, 4]
     """
 
     __slots__ = ("dense_shape", "indices", "values")
@@ -30,10 +37,11 @@ class RowTensor:
     dense_shape: tuple[int, ...]
 
     def __init__(self, indices: Any, values: Any, dense_shape: Sequence[int]) -> None:
-        self.indices = indices if hasattr(indices, "dtype") else jnp.asarray(indices)
+        self.indices = indices if hasattr(indices, "dtype") else as_ids(indices, "indices")
         self.values = values if hasattr(values, "dtype") else jnp.asarray(values)
         self.dense_shape = _checked_shape(dense_shape)
         _check_parts(self)
+        index_dtype(self.dense_shape[0])
         if isinstance(self.indices, np.ndarray | Array) and not isinstance(
             self.indices, jax.core.Tracer
         ):
@@ -61,10 +69,8 @@ class RowTensor:
 
     def to_dense(self) -> Array:
         """The whole table."""
-        rows = in_range(self)
-        total = jnp.zeros(self.dense_shape, summing_dtype(self.dtype))
-        total = total.at[rows.indices].add(rows.values.astype(total.dtype), mode="drop")
-        return total.astype(self.dtype)
+        zeros = jnp.zeros(self.dense_shape, summing_dtype(self.dtype))
+        return add_rows(zeros, self).astype(self.dtype)
 
     def coalesce(self) -> "RowTensor":
         """The same table with each row once, in order, then padding. Shapes do not change."""
@@ -153,19 +159,75 @@ def distinct_ids(ids: Array, padding: int) -> Array:
     return jnp.sort(jnp.where(repeats, padding, ordered), stable=False)
 
 
+def add_rows(table: Array, rows: RowTensor) -> Array:
+    """`table + rows`. Equal operands give equal bits on every device, so replicas stay alike."""
+    rows = in_range(rows)
+    ids = rows.indices.astype(index_dtype(len(table)))
+    total: Array = _add_rows(table, ids, rows.values.astype(table.dtype))
+    return total
+
+
+@jax.jit
+def _add_rows(table: Array, ids: Array, values: Array) -> Array:
+    if ids.size == 0:
+        return table
+    return by_platform(table, ids, values, cpu=_add_in_turn, default=_add_sorted)
+
+
+def _add_in_turn(table: Array, ids: Array, values: Array) -> Array:
+    return table.at[ids].add(values, mode="drop")
+
+
+def _add_sorted(table: Array, ids: Array, values: Array) -> Array:
+    """A GPU's scatter adds repeated rows in whatever order its threads run, so sum them first."""
+
+    def extend(left: tuple[Array, Array], right: tuple[Array, Array]) -> tuple[Array, Array]:
+        is_same = jnp.expand_dims(left[0] == right[0], range(1, values.ndim))
+        return right[0], jnp.where(is_same, left[1] + right[1], right[1])
+
+    order = jnp.argsort(ids, stable=True)
+    ids, sums = lax.associative_scan(extend, (ids[order], values[order]))
+    # The last row of each run holds its sum. The others each get an index of their own to drop.
+    is_last = jnp.append(ids[:-1] != ids[1:], True)
+    ids = jnp.where(is_last, ids, -1 - jnp.arange(ids.size, dtype=ids.dtype))
+    return table.at[ids].add(sums, mode="drop", unique_indices=True, wrap_negative_indices=False)
+
+
+def index_dtype(row_count: int) -> np.dtype[Any]:
+    """The dtype that holds a table's ids, and its row count as padding."""
+    dtype: np.dtype[Any] = np.dtype(np.int32 if row_count < 2**31 else np.int64)
+    if jax.dtypes.canonicalize_dtype(dtype) != dtype:
+        raise ValueError(
+            f"A table of {row_count:,} rows needs 64-bit ids. Turn on jax_enable_x64, or split it "
+            f"into tables of fewer than 2**31 rows."
+        )
+    return dtype
+
+
+def as_ids(ids: Any, name: str) -> Array:
+    for part in jax.tree.leaves(ids):
+        refuse_narrowing(part, name)
+    return jnp.asarray(ids)
+
+
+def comparable_ids(ids: Any, row_count: int, name: str) -> Array:
+    """`ids` with the same values, in a dtype that also holds `row_count`."""
+    ids, needed = as_ids(ids, name), index_dtype(row_count)
+    if not jnp.issubdtype(ids.dtype, jnp.integer):
+        raise TypeError(f"{name} must be integers, not {ids.dtype}.")
+    wide: Array = ids if ids.dtype.itemsize >= needed.itemsize else ids.astype(needed)
+    return wide
+
+
 def refuse_narrowing(x: Any, name: str) -> None:
     """Refuses 64-bit integers on the host that JAX would wrap around to fit 32 bits."""
-    if (
-        not isinstance(x, np.ndarray | np.generic | int)
-        or (x := np.asarray(x)).dtype.kind not in "iu"
-    ):
+    if isinstance(x, Array) or not (isinstance(x, int) or hasattr(x, "__array__")):
+        return
+    x = np.asarray(x)
+    if x.dtype.kind not in "iu" or x.size == 0:
         return
     limits = np.iinfo(jax.dtypes.canonicalize_dtype(x.dtype))
-    if (
-        x.size
-        and limits.bits < 8 * x.itemsize
-        and not limits.min <= x.min() <= x.max() <= limits.max
-    ):
+    if limits.dtype != x.dtype and (x.min() < limits.min or x.max() > limits.max):
         raise ValueError(
             f"{name} holds {x.max() if x.max() > limits.max else x.min()}, which JAX would wrap "
             f"around to fit {limits.dtype}. Bring the values into range on the host, as with "
@@ -187,8 +249,7 @@ def in_range(rows: RowTensor) -> RowTensor:
     """`rows` with stray indices turned into padding, or into a NaN where that would lose data."""
     check_single(rows)
     padding = rows.dense_shape[0]
-    indices, values = jnp.asarray(rows.indices), jnp.asarray(rows.values)
-    indices = indices.astype(summing_dtype(indices.dtype))
+    indices, values = comparable_ids(rows.indices, padding, "indices"), jnp.asarray(rows.values)
     stray = (indices < 0) | (indices > padding)
     indices = jnp.where(stray, padding, indices)
     if jnp.issubdtype(values.dtype, jnp.inexact):

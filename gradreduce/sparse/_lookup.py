@@ -9,9 +9,14 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from gradreduce.core.dtypes import summing_dtype
 from gradreduce.core.paths import plain_keys, shown
-from gradreduce.core.row_tensor import RowTensor, SomeRows, distinct_ids
+from gradreduce.core.row_tensor import (
+    RowTensor,
+    SomeRows,
+    comparable_ids,
+    distinct_ids,
+    index_dtype,
+)
 
 # Given the loss's arguments after the parameters, returns {"path/of/table": ids}.
 Rows = Callable[..., Mapping[Any, Any]]
@@ -26,7 +31,11 @@ def embedding_lookup(table: Any, ids: Any) -> Array:
     """`table[ids]`, with a sparse gradient where the table is declared in `rows=`.
 
     An id that is negative, too large or not declared gives a row of NaN and a NaN gradient, even
-    if the row is masked out later. Replace padding with a real id before the lookup.
+    if the row is masked out later. Replace padding with a real id before the lookup. NumPy ids
+    too wide for JAX's integers are refused, but `jax.jit` wraps its arguments around unseen.
+
+    >>> gr.embedding_lookup(jnp.array([10.0, 20.0, 30.0]), jnp.array([2, 0, 3])).tolist()
+    [30.0, 10.0, nan]
     """
     if hasattr(table, "get_value"):  # a Flax NNX Variable
         table = table.get_value()
@@ -50,6 +59,13 @@ def sparse_value_and_grad(
             "encoder/embedding", to all the ids that will be looked up in it: an array or a list
             of arrays. Nested dicts work too.
         has_aux: Whether `loss_fn` returns `(loss, aux)`.
+
+    >>> def loss_fn(params, ids):
+    ...     return gr.embedding_lookup(params["table"], ids).sum()
+    >>> grad_fn = jax.jit(gr.sparse_value_and_grad(loss_fn, lambda ids: {"table": ids}))
+    >>> loss, grads = grad_fn({"table": jnp.ones(1000)}, jnp.array([7, 3, 7]))
+    >>> grads["table"].indices.tolist(), grads["table"].values.tolist()
+    ([3, 7, 1000], [1.0, 2.0, 0.0])
     """
 
     @functools.wraps(loss_fn)
@@ -191,12 +207,9 @@ def _check_table(table: Array, name: str) -> None:
 
 
 def _valid_ids(ids: Any, count: int) -> Array:
-    """`ids` as int32, with those out of range set to `count`."""
-    ids = jnp.asarray(ids)
-    if not jnp.issubdtype(ids.dtype, jnp.integer):
-        raise TypeError(f"ids must be integers, not {ids.dtype}.")
-    ids = ids.astype(summing_dtype(ids.dtype))
-    return jnp.where((ids >= 0) & (ids < count), ids, count).astype(jnp.int32)
+    """`ids` in the table's index dtype, with those out of range set to `count`."""
+    ids = comparable_ids(ids, count, "ids")
+    return jnp.where((ids >= 0) & (ids < count), ids, count).astype(index_dtype(count))
 
 
 def _take_or_poison(rows: Array, slots: Array, found: Array) -> Array:

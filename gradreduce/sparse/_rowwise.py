@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import optax
 from jax import Array, lax
 
-from gradreduce.core.row_tensor import in_range, is_rows, map_values
+from gradreduce.core.row_tensor import add_rows, is_rows, map_values
 from gradreduce.core.varying import Tree
 
 
@@ -21,6 +21,11 @@ def rowwise_sgd(learning_rate: optax.ScalarOrSchedule) -> optax.GradientTransfor
 
     Give it to `TrainStep` or `DistributedOptimizer` as it is: inside `optax.chain` it is right
     but no longer sparse. In a step of your own, apply its updates with `gr.apply_updates`.
+
+    >>> optimizer, table = gr.rowwise_sgd(0.5), jnp.zeros(1000)
+    >>> update, _ = optimizer.update(gr.RowTensor([7], [4.0], (1000,)), optimizer.init(table))
+    >>> update.indices.tolist(), update.values.tolist()
+    ([7], [-2.0])
     """
     return _with_learning_rate(optax.identity(), learning_rate)
 
@@ -30,7 +35,14 @@ def rowwise_adagrad(
     initial_accumulator_value: float = 0.1,
     eps: float = 1e-7,
 ) -> optax.GradientTransformation:
-    """`optax.adagrad`, touching only the rows of a RowTensor gradient. See `rowwise_sgd`."""
+    """`optax.adagrad`, touching only the rows of a RowTensor gradient. See `rowwise_sgd`.
+
+    >>> optimizer = gr.rowwise_adagrad(1.0, initial_accumulator_value=9.0)
+    >>> state = optimizer.init(jnp.zeros(1000))
+    >>> update, state = jax.jit(optimizer.update)(gr.RowTensor([7], [4.0], (1000,)), state)
+    >>> print(update.values)
+    [-0.8]
+    """
     dense = optax.scale_by_rss(initial_accumulator_value, eps)
 
     def squares_after(grad: Any, squares: Array) -> Array:
@@ -53,7 +65,11 @@ def rowwise_adagrad(
 
 
 def apply_updates(params: Tree, updates: Any) -> Tree:
-    """`optax.apply_updates`, for updates that may hold RowTensors."""
+    """`optax.apply_updates`, for updates that may hold RowTensors.
+
+    >>> gr.apply_updates(jnp.zeros(4), gr.RowTensor([2, 0, 2], [1.0, 5.0, 3.0], (4,))).tolist()
+    [5.0, 0.0, 4.0, 0.0]
+    """
     updated: Tree = jax.tree.map(
         lambda update, param: param if update is None else _add(jnp.asarray(param), update),
         updates,
@@ -71,8 +87,7 @@ def _add(table: Array, update: Any) -> Array:
             f"A RowTensor for shape {update.dense_shape} cannot update one of {table.shape}."
         )
     # In 16 bits, repeated rows would each be rounded away by themselves.
-    rows = update.coalesce() if table.dtype.itemsize < 4 else in_range(update)
-    return table.at[rows.indices].add(rows.values.astype(table.dtype), mode="drop")
+    return add_rows(table, update.coalesce() if table.dtype.itemsize < 4 else update)
 
 
 def _with_learning_rate(inner: Any, learning_rate: Any) -> RowwiseTransformation:
