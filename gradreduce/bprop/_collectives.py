@@ -33,6 +33,11 @@ def all_reduce(
 
     Replicas that tie for an extreme share its gradient equally, and a NaN propagates. The
     product's gradient is right also where a factor is zero; it gathers `x` to get there.
+    Integers keep their dtype and wrap around on overflow, as under `+`: cast narrow ones first.
+
+    >>> f = lambda x: gr.bprop.all_reduce(x, "data", op="max")
+    >>> jax.vmap(jax.grad(f), axis_name="data")(jnp.array([1.0, 3.0])).tolist()
+    [0.0, 2.0]
     """
     if op not in ("sum", "max", "min", "prod"):
         raise ValueError(f"op must be 'sum', 'max', 'min' or 'prod'; got {op!r}.")
@@ -50,6 +55,10 @@ def all_gather(x: Tree, axis_name: AxisName, *, mean_flag: bool = False) -> Tree
 
     The backward pass is a reduce-scatter, so with `mean_flag` parameters that are sharded over
     the replicas get the gradient of the mean loss.
+
+    >>> f = lambda x: gr.bprop.all_gather(x, "data")
+    >>> jax.vmap(f, axis_name="data")(jnp.array([1.0, 3.0])).tolist()
+    [[1.0, 3.0], [1.0, 3.0]]
     """
     axis = Axis.bind(axis_name)
     refuse_sparse(x, "x")
@@ -58,14 +67,26 @@ def all_gather(x: Tree, axis_name: AxisName, *, mean_flag: bool = False) -> Tree
 
 
 def reduce_scatter(x: Tree, axis_name: AxisName) -> Tree:
-    """This replica's part, along axis 0, of the sum of `x` over the replicas."""
+    """This replica's part, along axis 0, of the sum of `x` over the replicas.
+
+    Integers keep their dtype and wrap around on overflow, as in `all_reduce`.
+
+    >>> f = lambda x: gr.bprop.reduce_scatter(x, "data")
+    >>> jax.vmap(f, axis_name="data")(jnp.array([[1.0, 2.0], [10.0, 20.0]])).tolist()
+    [[11.0], [22.0]]
+    """
     axis = Axis.bind(axis_name)
     _check_divisible(x, 0, axis)
     return _linear(x, axis, _scatter(axis), _gather(axis))
 
 
 def broadcast(x: Tree, axis_name: AxisName, *, root_rank: int = 0) -> Tree:
-    """The `x` of replica `root_rank`, which gets all of the gradient."""
+    """The `x` of replica `root_rank`, which gets all of the gradient.
+
+    >>> f = lambda x: gr.bprop.broadcast(x, "data", root_rank=1)
+    >>> jax.vmap(f, axis_name="data")(jnp.array([1.0, 3.0])).tolist()
+    [3.0, 3.0]
+    """
     axis = Axis.bind(axis_name)
     if whole_number("root_rank", root_rank, minimum=0) >= axis.size:
         raise ValueError(f"root_rank must be below the {axis.size} replicas; got {root_rank}.")
@@ -78,7 +99,12 @@ def broadcast(x: Tree, axis_name: AxisName, *, root_rank: int = 0) -> Tree:
 
 
 def all_to_all(x: Tree, axis_name: AxisName, *, split_axis: int, concat_axis: int) -> Tree:
-    """Sends each replica a part of `x`, cut along `split_axis`; joins them on `concat_axis`."""
+    """Sends each replica a part of `x`, cut along `split_axis`; joins them on `concat_axis`.
+
+    >>> f = lambda x: gr.bprop.all_to_all(x, "data", split_axis=0, concat_axis=0)
+    >>> jax.vmap(f, axis_name="data")(jnp.array([[1, 2], [3, 4]])).tolist()
+    [[1, 3], [2, 4]]
+    """
     axis = Axis.bind(axis_name)
     _check_divisible(x, split_axis, axis)
     for leaf in jax.tree.leaves(x):
@@ -92,7 +118,11 @@ def all_to_all(x: Tree, axis_name: AxisName, *, split_axis: int, concat_axis: in
 
 
 def virtual_div(x: Tree, divisor: float | Array) -> Tree:
-    """Returns `x`, and divides its gradient by `divisor`."""
+    """Returns `x`, and divides its gradient by `divisor`.
+
+    >>> float(jax.grad(gr.bprop.virtual_div)(3.0, 4))
+    0.25
+    """
     if not isinstance(divisor, jax.core.Tracer):
         value = jnp.asarray(divisor).item() if isinstance(divisor, Array) else divisor
         if not is_finite_number(value) or value == 0:

@@ -31,6 +31,10 @@ def mirror(
     """Returns `x`, and sums its gradient over the replicas.
 
     With `mean_flag` the sum is divided by `dev_num`, by default the replica count.
+
+    >>> f = lambda x: gr.bprop.mirror(x, "data") ** 2
+    >>> jax.vmap(jax.grad(f), axis_name="data")(jnp.array([1.0, 3.0])).tolist()
+    [8.0, 8.0]
     """
     axis = Axis.bind(axis_name)
     divisor = _divisor(axis, mean_flag, dev_num)
@@ -43,6 +47,10 @@ def mirror_rule(
     """The backward rule of `mirror`: `s * AR(dout)`. RowTensors are all-gathered.
 
     `AR` is the sum over replicas, and `s` is `1 / dev_num` with `mean_flag`, else 1.
+
+    >>> f = lambda x: gr.bprop.mirror_rule(x, "data", mean_flag=True)
+    >>> jax.vmap(f, axis_name="data")(jnp.array([1.0, 3.0])).tolist()
+    [2.0, 2.0]
     """
     axis = Axis.bind(axis_name)
     return _plain_rule(dout, axis, _divisor(axis, mean_flag, dev_num))
@@ -61,6 +69,10 @@ def mirror_mini_step(
 
     Early on, the gradient is the local one, scaled as in `mirror`; add it to `accumulated`.
     With `do_mirror`, which may be traced, it is the whole window's gradient over all replicas.
+
+    >>> f = lambda x: gr.bprop.mirror_mini_step(x, 10.0, "data", do_mirror=True) ** 2
+    >>> jax.vmap(jax.grad(f), axis_name="data")(jnp.array([1.0, 3.0])).tolist()
+    [28.0, 28.0]
     """
     axis = Axis.bind(axis_name)
     divisor = _divisor(axis, mean_flag, dev_num)
@@ -81,6 +93,10 @@ def mirror_mini_step_rule(
     It gives `s * dout`, or with `do_mirror` the final gradient `AR(accumulated + s * dout)`.
     For a RowTensor, `accumulated` is the sum (`+`) of the earlier results, or None if there were
     none, and `do_mirror` must be a Python bool, as the two results differ in shape.
+
+    >>> f = lambda x: gr.bprop.mirror_mini_step_rule(x, 10.0, "data", do_mirror=True)
+    >>> jax.vmap(f, axis_name="data")(jnp.array([1.0, 3.0])).tolist()
+    [24.0, 24.0]
     """
     axis = Axis.bind(axis_name)
     divisor = _divisor(axis, mean_flag, dev_num)
@@ -102,6 +118,10 @@ def mirror_counted_step(
     `step` counts from 1. After `step == grad_accumulation_step`, `accumulated` is the window's
     gradient. That last addition rounds differently on each replica, so parameters can drift
     apart in their last bits: prefer `mirror_mini_step`.
+
+    >>> f = lambda x: gr.bprop.mirror_counted_step(x, 2, 10.0, "data", grad_accumulation_step=2)
+    >>> jax.vmap(jax.grad(f), axis_name="data")(jnp.array([1.0, 3.0])).tolist()
+    [12.0, 12.0]
     """
     axis = Axis.bind(axis_name)
     divisor = _divisor(axis, mean_flag, dev_num)
@@ -123,6 +143,11 @@ def mirror_counted_step_rule(
 
     It gives `s * dout`, or at the last step `AR(accumulated + s * dout) - accumulated`.
     RowTensors work as in `mirror_mini_step_rule`, and need `step` as a Python int.
+
+    >>> rule = gr.bprop.mirror_counted_step_rule
+    >>> f = lambda x: rule(x, 2, 10.0, "data", grad_accumulation_step=2)
+    >>> jax.vmap(f, axis_name="data")(jnp.array([1.0, 3.0])).tolist()
+    [14.0, 14.0]
     """
     axis = Axis.bind(axis_name)
     divisor = _divisor(axis, mean_flag, dev_num)

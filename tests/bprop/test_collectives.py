@@ -131,6 +131,17 @@ def test_pytrees_keep_their_dtypes():
     assert_same_bits((gathered, grad), (tree, jnp.bfloat16(4)))
 
 
+def test_integers_wrap_around_in_their_own_dtype_as_documented():
+    def totals(x):
+        sums = bprop.all_reduce(x, "data"), bprop.all_reduce(x, "data", op="prod")
+        return *sums, bprop.all_gather(bprop.reduce_scatter(x, "data"), "data")
+
+    x = [np.int8([[100, 1], [100, 2]]), np.uint32([[2**31, 1], [2**31, 2]]), np.tri(2, dtype=bool)]
+    added, multiplied = [a + b for a, b in x], [a * b for a, b in x]
+    assert added[0].tolist() == [-56, 3]
+    assert_same_bits(agreed(run(totals, x)), (added, multiplied, added))
+
+
 def test_broadcast_is_exact_whatever_the_others_hold():
     x = np.float32([[np.nan, np.inf], [-0.0, 1e-42]])
     assert_same_bits(agreed(run(lambda x: bprop.broadcast(x, "data", root_rank=1), x)), x[1])
