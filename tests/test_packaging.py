@@ -45,13 +45,6 @@ def wheel(tmp_path_factory):
     return built
 
 
-@pytest.fixture
-def git_url():
-    if not (ROOT / ".git").exists():
-        pytest.skip("This copy is not a git checkout")
-    return f"git+{ROOT.as_uri()}"
-
-
 def test_the_wheel_holds_the_package_and_nothing_else(wheel):
     with zipfile.ZipFile(wheel) as archive:
         files = {name for name in archive.namelist() if ".dist-info/" not in name}
@@ -59,17 +52,18 @@ def test_the_wheel_holds_the_package_and_nothing_else(wheel):
     assert files == modules | {"gradreduce/py.typed"}
 
 
-@pytest.mark.parametrize("source", ["wheel", "git_url"])
-def test_an_installed_copy_trains_alone_and_under_its_launcher(source, request, tmp_path):
-    requirement = request.getfixturevalue(source)
-    venv.create(tmp_path / "venv", symlinks=True, with_pip=True)
+def test_an_installed_copy_trains_alone_and_under_its_launcher(wheel, tmp_path):
+    venv.create(tmp_path / "venv", symlinks=True)
     python, command = (tmp_path / "venv" / "bin" / name for name in ("python", "gradreduce"))
-    run(python, "-m", "pip", "install", "--no-compile", requirement, cwd=tmp_path)
+    pip = sys.executable, "-m", "pip", "--python", python
     (tmp_path / "train.py").write_text(TRAIN)
-
-    # Only rank 0's gradient reaches the threshold of 0.5, which the replicas then average.
-    alone = json.loads(run(python, "train.py", cwd=tmp_path).stdout)
-    assert (alone["w"], alone["extras"]) == (-0.5, [])
-    assert Path(alone["file"]).is_relative_to(tmp_path)
-    job = run(command, "run", "-np", 2, "--cpu-devices", 1, "train.py", cwd=tmp_path)
-    assert [job.json(rank)["w"] for rank in range(2)] == [-0.25, -0.25]
+    # One environment serves both, as installing JAX takes most of the time.
+    for requirement in [wheel, f"git+{ROOT.as_uri()}"] if (ROOT / ".git").exists() else [wheel]:
+        run(*pip, "uninstall", "--yes", "gradreduce", cwd=tmp_path)
+        run(*pip, "install", "--no-compile", requirement, cwd=tmp_path)
+        # Only rank 0's gradient reaches the threshold of 0.5, which the replicas then average.
+        alone = json.loads(run(python, "train.py", cwd=tmp_path).stdout)
+        assert (alone["w"], alone["extras"]) == (-0.5, [])
+        assert Path(alone["file"]).is_relative_to(tmp_path)
+        job = run(command, "run", "-np", 2, "--cpu-devices", 1, "train.py", cwd=tmp_path)
+        assert [job.json(rank)["w"] for rank in range(2)] == [-0.25, -0.25]
