@@ -1,9 +1,11 @@
-"""The code in the README and the docs runs, and their links lead somewhere."""
+"""The code in the README, the docs and the docstrings runs, and links lead somewhere."""
 
+import inspect
 import re
 import sys
 from pathlib import Path
 
+import api_reference
 import jobs
 import pytest
 
@@ -72,6 +74,36 @@ def test_code_runs(page, devices, tmp_path):
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_links_resolve(page):
     assert list(broken_links(page)) == []
+
+
+def test_the_api_reference_is_current():
+    stored = api_reference.PAGE.read_text(encoding="utf-8")
+    assert stored == api_reference.page(), "Run `make docs`."
+
+
+def test_every_public_function_and_class_has_an_example():
+    entries = api_reference.entries()
+    assert [name for name, value in entries if ">>>" not in inspect.getdoc(value)] == []
+
+
+@pytest.mark.slow
+def test_the_examples_in_docstrings_run(tmp_path):
+    # In a new process, as some examples join a job or handle signals.
+    command = [sys.executable, api_reference.__file__, "examples"]
+    with jobs.Process(command, cwd=tmp_path) as process:
+        result = process.wait()
+    assert result.status == 0, result
+    assert int(re.search(r"(\d+) examples ran", result.stdout)[1]) > len(api_reference.entries())
+
+
+def test_a_docstring_becomes_markdown():
+    docstring = (
+        "Adds.\n\nArgs:\n    a: One\n        number.\n    *b: More.\n\n>>> 1\n1\n\n>>> 2\n2\n\nEnd."
+    )
+    assert api_reference.markdown(docstring) == (
+        "Adds.\n\nArgs:\n\n- `a`: One number.\n- `*b`: More.\n\n"
+        "```pycon\n>>> 1\n1\n\n>>> 2\n2\n```\n\nEnd."
+    )
 
 
 def test_the_checks_see_what_they_should(tmp_path):
