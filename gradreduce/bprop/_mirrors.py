@@ -177,6 +177,8 @@ def with_backward_rule(
     def identity(floats: list[Any], operands: Any) -> Any:
         return jax.tree.map(axis.vary, floats)
 
+    # TrainStep finds this scope in a gradient's jaxpr, to refuse reducing it a second time.
+    @jax.named_scope("gradreduce.mirror")
     def backward(operands: Any, dout: list[Any]) -> tuple[list[Any], None]:
         grads = rule(
             jax.tree.unflatten(structure, checks.refuse_derivative(dout, _SECOND_DERIVATIVE)),
