@@ -1,5 +1,17 @@
 """Saving and restoring training state."""
 
-from gradreduce.checkpoint._checkpoint import latest_checkpoint, restore_checkpoint, save_checkpoint
+from gradreduce.checkpoint._checkpoint import (
+    checkpoint_metadata,
+    latest_checkpoint,
+    restore_checkpoint,
+    restore_params,
+    save_checkpoint,
+)
 
-__all__ = ["latest_checkpoint", "restore_checkpoint", "save_checkpoint"]
+__all__ = [
+    "checkpoint_metadata",
+    "latest_checkpoint",
+    "restore_checkpoint",
+    "restore_params",
+    "save_checkpoint",
+]

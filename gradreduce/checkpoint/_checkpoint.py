@@ -1,22 +1,35 @@
-"""Saving and restoring training state, on Orbax."""
+"""Saving and restoring training state."""
 
-import contextlib
-import os
-from collections.abc import Iterator
-from typing import Any
+import json
+import warnings
+from collections.abc import Callable
+from typing import Any, TypeVar
 
 import jax
 import numpy as np
 
-from gradreduce.checkpoint import _version_1 as stored
+from gradreduce.checkpoint import _params, _version_2
+from gradreduce.checkpoint._folder import Folder
+from gradreduce.checkpoint._ranks import Ranks, whoever_calls, whole_job
+from gradreduce.checkpoint._restoring import restored
+from gradreduce.checkpoint._saving import Saving
+from gradreduce.checkpoint._storage import Directory
+from gradreduce.checkpoint._stored import Damaged, Stored
 from gradreduce.core.checks import whole_number
 from gradreduce.core.varying import Tree
+from gradreduce.training import check_agreement
 
-Directory = str | os.PathLike[str]
+T = TypeVar("T")
 
 
 def save_checkpoint(
-    directory: Directory, state: Any, step: int, *, keep: int | None = None
+    directory: Directory,
+    state: Any,
+    step: int,
+    *,
+    keep: int | None = None,
+    metadata: Any = None,
+    overwrite: bool = False,
 ) -> None:
     """Saves `state` as checkpoint number `step`. Every process must call it.
 
@@ -24,29 +37,80 @@ def save_checkpoint(
     they were. It needs the `checkpoint` extra, and a directory that all processes share.
 
     Args:
-        directory: The folder that holds a run's checkpoints.
-        state: The state of a `TrainStep`, or any pytree of arrays with a leading replica axis.
-        step: The checkpoint's number, which must be new.
+        directory: The folder, or the gs:// or s3:// URL, that holds a run's checkpoints.
+        state: The state of a `TrainStep`, a pytree of arrays with a leading replica axis, or a
+            pytree of global arrays.
+        step: The checkpoint's number, which must be above all that are there.
         keep: If given, only that many of the latest checkpoints are kept.
+        metadata: This rank's own JSON value, such as its position in the data.
+        overwrite: Whether to replace the checkpoints numbered `step` or higher.
+
+    >>> import tempfile
+    >>> run = tempfile.TemporaryDirectory()
+    >>> state = {"params": {"w": jnp.ones(3)}, "count": jnp.int32(5)}
+    >>> gr.save_checkpoint(run.name, state, 5, keep=2)
+    >>> gr.latest_checkpoint(run.name)
+    5
     """
-    ocp = _orbax()
-    step = whole_number("step", step, minimum=0)
-    keep = None if keep is None else whole_number("keep", keep)
-    manifest, arrays = stored.encode(state)
-    with _manager(directory, create=True, max_to_keep=keep) as manager:
-        latest = manager.latest_step()
-        if latest is not None and step <= latest:
-            raise FileExistsError(
-                f"{os.fspath(directory)} already holds checkpoint {latest}, so {step} would not "
-                f"be the latest. Resume from it, or save to another directory."
+    ranks = whole_job("save_checkpoint()")
+
+    def prepare() -> tuple[Any, Any]:
+        settings = (
+            whole_number("step", step, minimum=0),
+            None if keep is None else whole_number("keep", keep),
+            _flag("overwrite", overwrite),
+        )
+        return (Folder(directory), Saving(state)), (settings, _as_json(metadata))
+
+    (folder, saving), reports = ranks.share(prepare)
+    step, keep, overwrite = _agreed([settings for settings, _ in reports])
+    check_agreement(state, name="state")
+    arrays = ranks.on_first(lambda: folder.begin(step, overwrite))
+    try:
+        ranks.see_alike(folder.name, lambda: folder.has_begun(step, arrays))
+        entries = saving.entries(ranks.gather(saving.digests))
+        pieces = ranks.gather(
+            lambda: _version_2.write_pieces(
+                folder.storage,
+                f"{step}/{arrays}",
+                ranks.own,
+                saving.blocks(entries),
+                saving.total_bytes,
             )
-        items = {"manifest": ocp.args.JsonSave(manifest), "arrays": ocp.args.PyTreeSave(arrays)}
-        manager.save(step, args=ocp.args.Composite(**items), force=True)
+        )
+        manifest = _version_2.manifest_for(
+            arrays, entries, pieces, saving.containers, [value for _, value in reports]
+        )
+    except Exception:
+        if not ranks.own:
+            folder.abandon(step, arrays)
+        raise
+
+    def finish() -> None:
+        folder.commit(step, manifest)
+        folder.prune(step, keep, overwrite)
+
+    ranks.on_first(finish)
 
 
 def latest_checkpoint(directory: Directory) -> int | None:
-    """The number of the latest whole checkpoint in `directory`, or None if there is none."""
-    return max(_steps(directory), default=None)
+    """The number of the latest whole checkpoint in `directory`, or None if there is none.
+
+    It reads the checkpoint through, and passes over a damaged one with a warning. In a job, call
+    it on every rank: they then share the reading, and check that they see the same folder.
+
+    >>> gr.latest_checkpoint("no-such-run") is None
+    True
+    """
+    ranks = whoever_calls("latest_checkpoint()")
+    try:
+        return _read(ranks, directory, None, lambda x: x.verify(ranks.own, ranks.count))[0]
+    except _NoCheckpoint:
+        return None
+    except Damaged as error:
+        message = f"{directory} holds no whole checkpoint. In the latest, {error}"
+        warnings.warn(message, RuntimeWarning, stacklevel=2)
+        return None
 
 
 def restore_checkpoint(directory: Directory, like: Tree, step: int | None = None) -> Tree:
@@ -57,59 +121,135 @@ def restore_checkpoint(directory: Directory, like: Tree, step: int | None = None
 
     Args:
         directory: The folder given to `save_checkpoint`.
-        like: A state for the same model and settings, such as a fresh `step.init(params)`.
-        step: Which checkpoint; by default the latest.
+        like: A state for the same model and settings, such as a fresh `step.init(params)`, on any
+            mesh. Its values are not read, so its leaves may be `jax.ShapeDtypeStruct`s.
+        step: Which checkpoint. By default the latest whole one, with a warning for any later.
+
+    >>> import tempfile
+    >>> run = tempfile.TemporaryDirectory()
+    >>> gr.save_checkpoint(run.name, gr.replicate({"w": 1.5}), 1)
+    >>> gr.restore_checkpoint(run.name, gr.replicate({"w": 0.0}, jax.devices()[:2]))["w"].tolist()
+    [1.5, 1.5]
     """
-    ocp = _orbax()
-    steps = _steps(directory)
-    if not steps or (step is not None and step not in steps):
-        raise FileNotFoundError(
-            f"{os.fspath(directory)} has no checkpoint{'' if step is None else f' {step}'}; it "
-            f"holds {steps}. gr.latest_checkpoint(directory) tells whether there is one."
+    ranks = whole_job("restore_checkpoint()")
+    return _read(ranks, directory, step, lambda stored: restored(stored, like))[1]
+
+
+def checkpoint_metadata(directory: Directory, step: int | None = None) -> list[Any]:
+    """The `metadata` that each rank saved, in rank order. It needs no job.
+
+    Without `step` it reads the latest checkpoint through, to be sure that it is the one that
+    `restore_checkpoint` would return.
+
+    >>> import tempfile
+    >>> run = tempfile.TemporaryDirectory()
+    >>> gr.save_checkpoint(run.name, {"w": jnp.ones(3)}, 1, metadata={"examples": 64})
+    >>> gr.checkpoint_metadata(run.name)
+    [{'examples': 64}]
+    """
+
+    def metadata(stored: Stored) -> list[Any]:
+        if step is None:
+            stored.verify()
+        return stored.metadata
+
+    return _read(Ranks("checkpoint_metadata()"), directory, step, metadata)[1]
+
+
+def restore_params(directory: Directory, step: int | None = None, *, like: Any = None) -> Any:
+    """The saved parameters alone, as `step.params` gives them. It needs no optimizer or job.
+
+    Args:
+        directory: The folder given to `save_checkpoint`.
+        step: Which checkpoint. By default the latest whose parameters are whole.
+        like: The parameters' tree, of arrays or `jax.ShapeDtypeStruct`s, whose classes and
+            shardings the result takes. Without it the result is NumPy arrays in dicts, lists and
+            tuples, and the state must have had a field or key named "params".
+
+    >>> import tempfile
+    >>> run = tempfile.TemporaryDirectory()
+    >>> step = gr.TrainStep(lambda params, x: (params["w"] * x).sum(), optax.adam(0.1))
+    >>> gr.save_checkpoint(run.name, step.init({"w": jnp.ones(2)}), 0)
+    >>> gr.restore_params(run.name)
+    {'w': array([1., 1.], dtype=float32)}
+    """
+
+    def params(stored: Stored) -> Any:
+        return (
+            _params.params_as_saved(stored) if like is None else _params.params_like(stored, like)
         )
-    step = steps[-1] if step is None else step
-    with _manager(directory, create=False) as manager:
-        request = ocp.args.Composite(manifest=ocp.args.JsonRestore())
-        manifest = manager.restore(step, args=request)["manifest"]
-        shardings = stored.shardings_to_read(manifest, like)
-        how = {
-            name: ocp.RestoreArgs(restore_type=np.ndarray)
-            if sharding is None
-            else ocp.ArrayRestoreArgs(restore_type=jax.Array, sharding=sharding)
-            for name, sharding in shardings.items()
-        }
-        request = ocp.args.Composite(arrays=ocp.args.PyTreeRestore(restore_args=how))
-        return stored.decode(manifest, manager.restore(step, args=request)["arrays"], like)
+
+    return _read(Ranks("restore_params()"), directory, step, params)[1]
 
 
-def _orbax() -> Any:
-    try:
-        import orbax.checkpoint
-    except ImportError as error:
-        raise ImportError(
-            "Checkpoints need Orbax: pip install orbax-checkpoint, or this package's "
-            "'checkpoint' extra."
-        ) from error
-    return orbax.checkpoint
+class _NoCheckpoint(FileNotFoundError):
+    pass
 
 
-def _absolute(directory: Directory) -> str:
-    path = os.fspath(directory)
-    return path if "://" in path else os.path.abspath(os.path.expanduser(path))
+def _read(
+    ranks: Ranks, directory: Directory, step: int | None, read: Callable[[Stored], T]
+) -> tuple[int, T]:
+    """Reads checkpoint `step`, or else the latest in which `read` meets no damage."""
+
+    def prepare() -> tuple[Folder, int | None]:
+        return Folder(directory), None if step is None else whole_number("step", step, minimum=0)
+
+    folder, asked = ranks.share(prepare)
+    if len(set(asked)) > 1:
+        raise ValueError(f"The ranks asked for different checkpoints, in rank order {asked}.")
+    steps = ranks.see_alike(folder.name, folder.steps)
+    if not steps or (step is not None and step not in steps):
+        raise _NoCheckpoint(
+            f"{folder.name} has no checkpoint{'' if step is None else f' {step}'}; it holds "
+            f"{steps}. gr.latest_checkpoint(directory) tells whether there is one."
+        )
+
+    def attempt(number: int) -> T:
+        stored = ranks.share(lambda: (folder.open(number), None))[0]
+        ranks.see_alike(folder.name, lambda: stored.identity)
+        return ranks.share(lambda: (read(stored), None))[0]
+
+    damage = {}
+    for number in reversed(steps) if step is None else asked[:1]:
+        try:
+            result = attempt(number)
+        except Damaged as error:
+            damage[number] = str(error)  # not the error, whose frames hold what was read
+            continue
+        for skipped, fault in damage.items():
+            message = f"Checkpoint {skipped} is damaged, so {number} is used instead. {fault}"
+            warnings.warn(message, RuntimeWarning, stacklevel=3)
+        return number, result
+    raise Damaged(f"{damage[max(damage)]} Checkpoint {max(damage)} is damaged, of {steps}.")
 
 
-def _steps(directory: Directory) -> list[int]:
-    path = _absolute(directory)
-    if "://" not in path and not os.path.isdir(path):
-        return []
-    return sorted(found.step for found in _orbax().step.standard_name_format().find_all(path))
+def _agreed(settings_by_rank: list[Any]) -> Any:
+    for rank, settings in enumerate(settings_by_rank):
+        if settings != settings_by_rank[0]:
+            raise ValueError(
+                f"Every rank must save with the same step, keep and overwrite, but rank {rank} has "
+                f"{settings} and rank 0 has {settings_by_rank[0]}."
+            )
+    return settings_by_rank[0]
 
 
-@contextlib.contextmanager
-def _manager(directory: Directory, **options: Any) -> Iterator[Any]:
-    ocp = _orbax()
-    settings = ocp.CheckpointManagerOptions(
-        enable_async_checkpointing=False, cleanup_tmp_directories=options["create"], **options
+def _flag(name: str, value: Any) -> bool:
+    if not isinstance(value, bool | np.bool_):
+        raise TypeError(f"{name} must be True or False; got {value!r}.")
+    return bool(value)
+
+
+def _as_json(value: Any, name: str = "metadata") -> Any:
+    """Refuses what would come back as something else. Tuples and arrays come back as lists."""
+    if isinstance(value, np.generic | np.ndarray | jax.Array):
+        value = value.tolist()
+    if isinstance(value, list | tuple):
+        return [_as_json(item, f"{name}[{index}]") for index, item in enumerate(value)]
+    if isinstance(value, dict) and all(isinstance(key, str) for key in value):
+        return {key: _as_json(item, f"{name}[{key!r}]") for key, item in value.items()}
+    if value is None or isinstance(value, str | int | float):
+        return json.loads(json.dumps(value))
+    raise TypeError(
+        f"{name} is {value!r:.80}, but metadata holds only numbers, strings, None, lists, and "
+        f"dicts with strings for keys. Convert it."
     )
-    with ocp.CheckpointManager(_absolute(directory), options=settings) as manager:
-        yield manager

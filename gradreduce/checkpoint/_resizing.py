@@ -1,71 +1,106 @@
-"""Fits a saved accumulation window to the state that it is restored into."""
+"""Fits what the replicas saved to another number of them, by the rule that each leaf declares."""
 
-from collections.abc import Iterator
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from numpy.typing import NDArray
 
-from gradreduce.core.placement import Merge, placements
-from gradreduce.core.row_tensor import RowTensor
-from gradreduce.reducer import ReducerState
+from gradreduce.checkpoint._leaves import Leaf, reducer_states, without_replica_axis
+from gradreduce.checkpoint._stored import Box, Entry, Stored, cut, whole, within
+from gradreduce.core.placement import Merge
+from gradreduce.core.row_tensor import is_rows
 
 
-def merge_rules(entries: dict[str, Any], arrays: dict[str, Any], like: Any) -> dict[str, Merge]:
-    """The rule that each leaf declares, with `Merge.WINDOW` settled by what was saved."""
-    rules = {path: placement.merge for path, placement in placements(like).items()}
-    for prefix, node in _nodes(like, ReducerState):
-        if node.weight is not None:
-            weight, count = (
-                arrays[entries[prefix + x]["array"]] for x in (".weight", ".micro_step")
-            )
+def read_one_replica(
+    stored: Stored, path: str, rule: Merge, replicas: int, box: Box, out: NDArray[Any]
+) -> None:
+    """Fills `out` with what each of `replicas` is to hold of a box of the leaf."""
+    entry = stored.entries[path]
+    saved = entry.replicas or 1
+    scale = saved / replicas if rule is Merge.TOTAL else 1
+    if not entry.per_replica and scale == 1:
+        return stored.read(path, box, out)
+    for part in cut(box, out.itemsize):
+        target = out[within(part, box)]
+        row = np.empty_like(target)
+        if not entry.per_replica:
+            stored.read(path, part, row)
+            target[...] = row * scale
+            continue
+        total = None if rule is Merge.EQUAL else np.zeros(row.shape, _widest(row.dtype))
+        for index in range(saved):
+            stored.read(path, ((index, index + 1), *part), row[None])
+            if total is not None:
+                total += row
+            elif not index:
+                target[...] = row
+            elif row.tobytes() != target.tobytes():
+                raise ValueError(
+                    f"state{path} differs between the {saved} replicas that were saved and cannot "
+                    f"be merged. Restore onto {saved} replicas; if it is a sparse accumulator, "
+                    f"save again at the end of a window."
+                )
+        if total is not None:
+            total /= replicas if rule is Merge.TOTAL else saved
+            target[...] = total
+
+
+def merge_rules(
+    stored: Stored, sources: dict[str, str], like: Any, leaves: dict[str, Leaf]
+) -> dict[str, Merge]:
+    """Each leaf's rule, with `Merge.WINDOW` settled by what was saved."""
+    rules = {path: x.placement.merge if x.placement else Merge.EQUAL for path, x in leaves.items()}
+    for _, paths in reducer_states(like):
+        window = [x for x in jax.tree.leaves(paths) if rules[x] is Merge.WINDOW]
+        if window:
+            weight, count = (_value(stored, sources, x) for x in (paths.weight, paths.micro_step))
             # Without weights, each micro-step adds 1.
-            rule = Merge.TOTAL if np.any(weight != count) else Merge.MEAN
-            rules |= {p: rule for p in rules if p.startswith(prefix) and rules[p] is Merge.WINDOW}
+            rules |= dict.fromkeys(window, Merge.TOTAL if np.any(weight != count) else Merge.MEAN)
     return rules
 
 
-def merged(path: str, rows: Any, rule: Merge) -> Any:
-    if rule is Merge.EQUAL:
-        raise ValueError(
-            f"state{path} differs between the {len(rows)} replicas that were saved and cannot be "
-            f"merged. Restore onto {len(rows)} replicas; if it is a sparse accumulator, save again "
-            f"at the end of a window."
-        )
-    return np.asarray(rows.mean(axis=0, dtype=np.promote_types(rows.dtype, "f8")), rows.dtype)
-
-
-def refitted_rows(entries: dict[str, Any], like: Any) -> dict[str, tuple[str, int]]:
-    """The leaves of sparse accumulators that were saved with room for another number of ids.
-
-    For each path it gives its reducer state's, and what fills the leaf while a window is empty.
-    """
-    found = {}
-    for prefix, node in _nodes(like, ReducerState):
-        for key, rows in _nodes(node.accumulated, RowTensor):
-            for part, filler in (("indices", rows.dense_shape[0]), ("values", 0)):
-                path, shape = f"{prefix}.accumulated{key}.{part}", getattr(rows, part).shape[1:]
-                saved = tuple(entries[path]["shape"]) if path in entries else shape
-                if saved != shape and saved[1:] == shape[1:]:
-                    found[path] = prefix, filler
-    return found
-
-
-def empty_rows(entries: dict[str, Any], arrays: dict[str, Any], like: Any) -> dict[str, int]:
-    """What fills each of the `refitted_rows`, none of which may have held anything."""
+def emptied_rows(stored: Stored, sources: dict[str, str], like: Any) -> dict[str, int]:
+    """What fills each sparse accumulator that was saved with room for another number of ids."""
     fillers = {}
-    for path, (prefix, filler) in refitted_rows(entries, like).items():
-        if jnp.any(arrays[entries[f"{prefix}.micro_step"]["array"]]):
-            raise ValueError(
-                f"state{path} was saved in the middle of a window, with room for another number "
-                f"of ids. Restore with the saved batch shape, and save at the end of a window."
-            )
-        fillers[path] = filler
+    for state, paths in reducer_states(like):
+        pairs = (jax.tree.leaves(x.accumulated, is_leaf=is_rows) for x in (state, paths))
+        for rows, named in zip(*pairs, strict=True):
+            if not is_rows(rows):
+                continue
+            for part, filler in (("indices", rows.dense_shape[0]), ("values", 0)):
+                path, shape = getattr(named, part), getattr(rows, part).shape[1:]
+                entry = stored.entries.get(sources[path])
+                if entry is None or entry.shape == shape or entry.shape[1:] != shape[1:]:
+                    continue
+                if _value(stored, sources, paths.micro_step).any():
+                    raise ValueError(
+                        f"state{path} was saved in the middle of a window, with room for another "
+                        f"number of ids. Restore with the saved batch shape, and save at the end "
+                        f"of a window."
+                    )
+                fillers[path] = filler
     return fillers
 
 
-def _nodes(tree: Any, kind: type) -> Iterator[tuple[str, Any]]:
-    for path, node in jax.tree.leaves_with_path(tree, is_leaf=lambda x: isinstance(x, kind)):
-        if isinstance(node, kind):
-            yield jax.tree_util.keystr(path), node
+def check_replicas(stacked: dict[str, tuple[Entry, Leaf]]) -> None:
+    """A leading axis that changes by itself is a change in the model, and not a resize."""
+    pairs = sorted(stacked.items())
+    declared = [leaf.replicas for _, (_, leaf) in pairs if leaf.declares_rows]
+    counts = declared or [leaf.replicas for _, (_, leaf) in pairs]
+    for path, (entry, leaf) in pairs:
+        if leaf.replicas != counts[0] and not (declared and leaf.replicas == entry.replicas):
+            raise without_replica_axis(path, leaf)
+
+
+def _value(stored: Stored, sources: dict[str, str], named: Any) -> NDArray[Any]:
+    path = sources[jax.tree.leaves(named)[0]]
+    entry = stored.entries[path]
+    out = np.empty(entry.stored_shape, entry.dtype)
+    stored.read(path, whole(out.shape), out)
+    return out
+
+
+def _widest(dtype: Any) -> type:
+    return np.complex128 if jnp.issubdtype(dtype, jnp.complexfloating) else np.float64

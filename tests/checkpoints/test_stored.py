@@ -1,5 +1,8 @@
 """Checkpoints that earlier code wrote open whole, and their runs go on."""
 
+import hashlib
+import json
+import zlib
 from pathlib import Path
 
 import numpy as np
@@ -10,8 +13,10 @@ from replicas import assert_close, assert_same_bits, several_devices
 import gradreduce as gr
 
 pytestmark = several_devices
+slow = pytest.mark.slow
 
 RELEASED = Path(__file__).with_name("release_0_1")
+VERSION_2 = Path(__file__).with_name("version_2")
 # How these round is theirs to choose. What they must keep is the sum of sent and unsent.
 ROUNDED = "auto", "int8", "1bit", "topk", "powersgd", "user"
 
@@ -21,8 +26,8 @@ def by_path(leaves):
     return {path.replace(".value", ""): x for path, x in leaves.items()}
 
 
-def recorded(name, moment):
-    with np.load(RELEASED / name / f"{moment}.npz") as arrays:
+def recorded(name, moment, folder=RELEASED):
+    with np.load(folder / name / f"{moment}.npz") as arrays:
         return by_path(arrays)
 
 
@@ -37,9 +42,13 @@ def assert_nothing_is_lost(state, gradient):
         assert_close(unsent.mean(0) - np.asarray(sent)[0], gradient, atol=1e-5)
 
 
-@pytest.mark.parametrize("name", runs.RUNS)
+@pytest.mark.parametrize(
+    "name", ["weighted", *(pytest.param(x, marks=slow) for x in ("compressors", "nnx_optimizer"))]
+)
 def test_a_stored_run_opens_whole_and_continues(name):
     run = runs.RUNS[name]()
+    newer = gr.restore_checkpoint(VERSION_2 / name, run.state)
+    assert_same_bits(by_path(runs.on_host(newer)), recorded(name, "saved", VERSION_2))
     state = gr.restore_checkpoint(RELEASED / name, run.state)
     assert_same_bits(by_path(runs.on_host(state)), recorded(name, "saved"))
     state = runs.advanced(run, state, runs.SAVED_AT + 1, runs.LAST)
@@ -62,3 +71,27 @@ def test_a_stored_weighted_window_keeps_its_totals_on_fewer_replicas():
     window, counts = state.opt_state.reducer, np.float32([0, 1, 3, 4])
     assert np.asarray(window.weight).tolist() == [4, 4]
     assert_close(np.sum(window.accumulated["['w']"], 0), counts @ (4 * runs.gradients(3, (8,))))
+
+
+@slow
+def test_an_nnx_optimizer_keeps_its_residuals_on_fewer_replicas():
+    saved = recorded("nnx_optimizer", "saved")
+    state = gr.restore_checkpoint(RELEASED / "nnx_optimizer", runs.nnx_optimizer(replicas=2).state)
+    for path, x in by_path(runs.on_host(state)).items():
+        assert_close(x, np.stack([saved[path].mean(0)] * 2))
+
+
+def test_version_2_is_as_the_manual_describes():
+    folder = VERSION_2 / "compressors" / "3"
+    manifest = json.loads((folder / "manifest" / "metadata").read_text())
+    checksum = manifest.pop("checksum")
+    assert hashlib.sha256(json.dumps(manifest).encode()).hexdigest() == checksum
+    path = ".opt_state.reducer.compressor[\"['topk']\"]['residual']"
+    leaf = manifest["leaves"][path]
+    array = np.zeros([leaf["replicas"], *leaf["shape"]], leaf["dtype"])
+    for piece in leaf["pieces"]:
+        data = (folder / manifest["arrays"] / piece["file"]).read_bytes()
+        data = data[piece["offset"] :][: piece["bytes"]]
+        assert zlib.crc32(data) == piece["crc32"]
+        array[tuple(slice(*span) for span in piece["box"])].flat = np.frombuffer(data, array.dtype)
+    assert_same_bits(array, recorded("compressors", "saved", VERSION_2)[path])

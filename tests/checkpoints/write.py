@@ -3,8 +3,8 @@
     PYTHONPATH=A_CHECKOUT:tests python tests/checkpoints/write.py tests/checkpoints/NEW_FOLDER
 
 Beside each checkpoint go the state that was saved and the state that the unbroken run ended in.
-`release_0_1` was written by commit 3d7e68f. Stored folders stand for what users hold, so never
-write one again.
+`release_0_1` was written by commit 3d7e68f, in format version 1. Stored folders stand for what
+users hold, so never write one again.
 """
 
 import sys
@@ -30,4 +30,4 @@ if __name__ == "__main__":
         state = runs.advanced(run, state, runs.SAVED_AT + 1, runs.LAST)
         np.savez_compressed(folder / name / "last.npz", **runs.on_host(state))
     for mark in folder.rglob("commit_success.txt"):  # Orbax writes the absolute path into these.
-        mark.write_text("Checkpoint commit was successful")
+        mark.write_text(mark.read_text().partition(" to ")[0])

@@ -1,0 +1,152 @@
+"""Finds the parameters among a checkpoint's leaves, and puts their tree together again."""
+
+import ast
+import functools
+import re
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from gradreduce.checkpoint._leaves import Leaf, data_type, paths_of
+from gradreduce.checkpoint._restoring import built, has_dtype, mismatch
+from gradreduce.checkpoint._stored import Stored, whole
+
+_NAMED_PARAMS = re.compile(r"""[^"]*?(\.params\b|\['params'\])""")
+_KEY_KINDS = "threefry2x32", "rbg", "unsafe_rbg"
+
+
+def params_as_saved(stored: Stored) -> Any:
+    prefix = _only(_named_prefixes(stored))
+    leaves = _under(stored, prefix)
+    is_nnx = all(path.endswith(".value") for path in leaves)
+    kinds = {
+        _keys(path.removeprefix(prefix)): kind
+        for path, kind in stored.containers.items()
+        if _is_under(path, prefix) and not is_nnx
+    }
+    root: dict[Any, Any] = {}
+
+    def node_at(keys: tuple[Any, ...]) -> dict[Any, Any]:
+        return functools.reduce(lambda node, key: node.setdefault(key, {}), keys, root)
+
+    for keys in kinds:
+        node_at(("root", *keys))
+    for path, source in leaves.items():
+        *parents, last = "root", *_keys(path.removesuffix(".value") if is_nnx else path)
+        node_at(tuple(parents))[last] = _on_host(stored, source)
+
+    def shaped(node: Any, keys: tuple[Any, ...]) -> Any:
+        if not isinstance(node, dict):
+            return node
+        children = {key: shaped(child, (*keys, key)) for key, child in node.items()}
+        is_sequence = children.keys() == set(range(len(children))) and not is_nnx
+        kind = kinds.get(keys, "list" if is_sequence else "dict")
+        if kind == "dict":
+            return children
+        items = [children.get(index) for index in range(1 + max(children, default=-1))]
+        return {"list": items, "tuple": tuple(items), "none": None}[kind]
+
+    return shaped(root["root"], ())
+
+
+def params_like(stored: Stored, like: Any) -> Any:
+    arrays = {path: Leaf(x) for path, x in paths_of(like).items() if hasattr(x, "shape")}
+    first = next(iter(arrays), "")
+    others = {path.removesuffix(first) for path in stored.entries if path.endswith(first)}
+    named = _named_prefixes(stored)
+    fitting = [
+        [prefix for prefix in prefixes if _misfit(stored, prefix, like) is None]
+        for prefixes in (named, sorted(others))
+    ]
+    if not any(fitting) and (error := _misfit(stored, _only(named or sorted(others)), like)):
+        raise error
+    sources = _under(stored, _only(fitting[0] or fitting[1]))
+
+    def rebuilt(keys: Any, value: Any) -> Any:
+        source, leaf = sources.get(jax.tree_util.keystr(keys)), Leaf(value)
+        if source is None:
+            return value
+        if leaf.shape != stored.entries[source].stored_shape:  # Each replica has its own.
+            return _on_host(stored, source)
+        return built(leaf, stored.entries[source], functools.partial(stored.read, source))
+
+    return jax.tree.map_with_path(rebuilt, like)
+
+
+def _misfit(stored: Stored, prefix: str, like: Any) -> ValueError | None:
+    sources, values = _under(stored, prefix), paths_of(like)
+    for path in [*values, *sources]:
+        entry = stored.entries[sources[path]] if path in sources else None
+        leaf = Leaf(values.get(path))
+        is_array = hasattr(leaf.value, "shape")
+        if entry is None and not is_array:
+            continue  # A setting or a function, which `like` supplies.
+        if not (is_array or leaf.is_number):
+            return mismatch(f"params{path}", entry, None)
+        fits = entry and has_dtype(entry, leaf) and leaf.shape in (entry.shape, entry.stored_shape)
+        if not fits:
+            return mismatch(f"params{path}", entry and entry._replace(replicas=None), leaf)
+    return None
+
+
+def _named_prefixes(stored: Stored) -> list[str]:
+    return sorted({match[0] for path in stored.entries if (match := _NAMED_PARAMS.match(path))})
+
+
+def _only(prefixes: list[str]) -> str:
+    """The one nearest the root. Those further in are an optimizer's, shaped like the parameters."""
+    depths = {prefix: len(re.findall(r"[.\[]", prefix)) for prefix in prefixes}
+    nearest = [prefix for prefix in prefixes if depths[prefix] == min(depths.values())]
+    if len(nearest) != 1:
+        found = " and ".join(f"state{prefix}" for prefix in nearest) or "no field named params"
+        raise ValueError(
+            f"Cannot tell which leaves are the parameters: the checkpoint has {found}. Pass like= "
+            f"shaped as only they are, or save them under the key 'params'."
+        )
+    return nearest[0]
+
+
+def _under(stored: Stored, prefix: str) -> dict[str, str]:
+    """The stored path of each leaf below `prefix`, by its path from there."""
+    found = {x.removeprefix(prefix): x for x in stored.entries if _is_under(x, prefix)}
+    if prefix.endswith(".params"):  # A TrainState holds the leaves that it does not train apart.
+        frozen = prefix.removesuffix(".params") + ".frozen.arrays"
+        found |= {
+            _keys(x.removeprefix(frozen))[0]: x for x in stored.entries if _is_under(x, frozen)
+        }
+    return found
+
+
+def _is_under(path: str, prefix: str) -> bool:
+    return path.startswith(prefix) and path[len(prefix) :][:1] in ("", ".", "[")
+
+
+def _keys(path: str) -> tuple[Any, ...]:
+    """Undoes `jax.tree_util.keystr`, whose result reads as Python."""
+
+    def keys(node: ast.expr) -> tuple[Any, ...]:
+        if isinstance(node, ast.Attribute):
+            return *keys(node.value), node.attr
+        if isinstance(node, ast.Subscript):
+            return *keys(node.value), ast.literal_eval(node.slice)
+        return ()
+
+    try:
+        return keys(
+            ast.parse("_" + re.sub(r"\[<flat index (\d+)>\]", r"[\1]", path), mode="eval").body
+        )
+    except (SyntaxError, ValueError) as error:
+        raise ValueError(f"params{path} has keys that are not plain values. Pass like=.") from error
+
+
+def _on_host(stored: Stored, path: str) -> Any:
+    entry = stored.entries[path]
+    key = None
+    if entry.dtype.startswith("key"):
+        key = {str(x): x for x in map(jax.random.key_dtype, _KEY_KINDS)}[entry.dtype]
+    element = data_type(key or jnp.dtype(entry.dtype))
+    out = np.empty(entry.stored_shape + element.shape, element.dtype)
+    stored.read(path, whole(entry.stored_shape), out)
+    return out if key is None else jax.random.wrap_key_data(jnp.asarray(out), dtype=key)

@@ -1,0 +1,150 @@
+"""What to store of each leaf, and which blocks of it this process writes."""
+
+import hashlib
+import math
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import jax
+import numpy as np
+from jax import Array
+from numpy.typing import NDArray
+
+from gradreduce.checkpoint._leaves import Leaf, data_type, leaves_of, without_replica_axis
+from gradreduce.checkpoint._stored import Box, Entry
+from gradreduce.core.dtypes import is_key
+from gradreduce.core.placement import Held
+
+Digests = dict[str, list[tuple[str, str]]]  # for each path, (box, digest) pairs
+
+
+class Saving:
+    """Leaves that declare their placement are taken at their word.
+
+    Any others have a replica axis if all of them have the same leading axis, and are global
+    arrays if not. Only those are ever compared.
+    """
+
+    def __init__(self, state: Any) -> None:
+        self.leaves = leaves_of(state)
+        for path, leaf in self.leaves.items():
+            _check_has_values(path, leaf)
+        undeclared = {path: x for path, x in self.leaves.items() if x.placement is None}
+        declared = {path: x for path, x in self.leaves.items() if x.declares_rows}
+        arrays = {path: x for path, x in undeclared.items() if not x.is_number}
+        leading = {x.shape[:1] for x in (*arrays.values(), *declared.values())}
+        stacked = arrays if len(leading) == 1 and () not in leading else {}
+        signs = {_has_a_row_on_each_device(x) for x in stacked.values()}
+        # Where the axis may belong to the model, it is kept even if its rows are equal.
+        is_mapped = False not in signs and (True in signs or bool(stacked and declared))
+        if is_mapped and (numbers := [path for path in undeclared if path not in arrays]):
+            raise without_replica_axis(numbers[0], undeclared[numbers[0]])
+        self._with_rows = {*declared, *stacked}
+        self._compared = [*stacked] if is_mapped else []
+        if jax.process_count() > 1:
+            own = [path for path, x in self.leaves.items() if x.is_local]
+            self._compared += [path for path in own if path not in self._with_rows]
+        self.containers = dict(_containers(state, ""))
+
+    @property
+    def total_bytes(self) -> int:
+        """Roughly, this process's share."""
+        sizes = (
+            math.prod(x.shape) * data_type(x.dtype).dtype.itemsize for x in self.leaves.values()
+        )
+        return int(sum(sizes)) // jax.process_count()
+
+    def digests(self) -> Digests:
+        def parts(path: str) -> Iterator[tuple[Box, Any]]:
+            for box, fetch in self._own_blocks(path):
+                has_rows = path in self._with_rows
+                yield from ((box[1:], row) for row in fetch()) if has_rows else [(box, fetch())]
+
+        return {
+            path: sorted({(str(box), _digest(data)) for box, data in parts(path)})
+            for path in self._compared
+        }
+
+    def entries(self, digests_by_rank: list[Digests]) -> dict[str, Entry]:
+        entries = {}
+        for path, leaf in self.leaves.items():
+            found = {tuple(pair) for digests in digests_by_rank for pair in digests.get(path, [])}
+            differs = len(found) > len({box for box, _ in found})
+            if path in self._with_rows:
+                is_replicated = (
+                    leaf.placement is not None and leaf.placement.held is Held.REPLICATED
+                )
+                once = is_replicated or (path in self._compared and not differs)
+                entries[path] = Entry(str(leaf.dtype), leaf.shape[1:], leaf.replicas, not once)
+            elif differs:
+                raise ValueError(
+                    f"state{path} differs between the processes, but is not sharded over them and "
+                    f"has no replica axis. Give every leaf one with gr.replicate, or pass each "
+                    f"rank's own values as metadata=."
+                )
+            else:
+                entries[path] = Entry(str(leaf.dtype), leaf.shape, None, False)
+        return entries
+
+    def blocks(self, entries: dict[str, Entry]) -> Iterator[tuple[str, Box, NDArray[Any]]]:
+        """One shard at a time is on the host, and only one process writes each."""
+        for path, entry in entries.items():
+            for box, fetch in self._own_blocks(path):
+                if entry.replicas is not None and not entry.per_replica:
+                    if box[0][0] == 0:
+                        yield path, box[1:], fetch()[0, ...]
+                elif entry.per_replica or not self.leaves[path].is_local or not jax.process_index():
+                    yield path, box, fetch()
+
+    def _own_blocks(self, path: str) -> Iterator[tuple[Box, Any]]:
+        leaf, has_rows = self.leaves[path], path in self._with_rows
+        if not math.prod(leaf.shape):
+            return
+        if not isinstance(leaf.value, Array):
+            index = (slice(None),) * len(leaf.shape)
+            yield leaf.job_box(index, has_rows), lambda: np.asarray(leaf.value, leaf.dtype)
+            return
+        data = jax.random.key_data(leaf.value) if is_key(leaf.dtype) else leaf.value
+        for shard in data.addressable_shards:
+            if shard.replica_id == 0:
+                yield leaf.job_box(shard.index, has_rows), lambda x=shard.data: _fetched(x)
+
+
+def _fetched(shard: Array) -> NDArray[Any]:
+    # An array keeps the host's copy for as long as it lives, so the copy is made of an alias.
+    return np.asarray(jax.device_put(shard, shard.sharding, may_alias=True))
+
+
+def _digest(data: Any) -> str:
+    return hashlib.sha256(np.ascontiguousarray(data).reshape(-1).view(np.uint8).data).hexdigest()
+
+
+def _has_a_row_on_each_device(leaf: Leaf) -> bool | None:
+    """As under pmap and shard_map. None where the leaf is not laid out on a mesh at all."""
+    if not isinstance(leaf.sharding, jax.sharding.NamedSharding) or not math.prod(leaf.shape):
+        return None
+    return any(leaf.sharding.spec[:1]) and leaf.sharding.shard_shape(leaf.shape)[0] == 1
+
+
+def _check_has_values(path: str, leaf: Leaf) -> None:
+    if isinstance(leaf.value, jax.ShapeDtypeStruct):
+        raise TypeError(f"state{path} is a ShapeDtypeStruct, which has no values to save.")
+    if isinstance(leaf.value, Array) and leaf.value.is_deleted():
+        raise RuntimeError(
+            f"state{path} was donated to an earlier step. Save the state that the step returned."
+        )
+    if type(leaf.value) is int and not -(2**63) <= leaf.value < 2**63:
+        raise ValueError(f"state{path} does not fit in 64 bits. Pass it as metadata=.")
+
+
+def _containers(node: Any, path: str) -> Iterator[tuple[str, str]]:
+    """Paths show dicts with names for keys, and lists. This notes the other plain containers."""
+    children, _ = jax.tree.flatten_with_path(node, is_leaf=lambda x: x is not node)
+    if children and not children[0][0]:  # A leaf is its own child, with no key.
+        return
+    if node is None or type(node) is tuple or (type(node) is list and not node):
+        yield path, "none" if node is None else type(node).__name__
+    elif isinstance(node, Mapping) and not any(isinstance(key, str) for key in node):
+        yield path, "dict"
+    for key, child in children:
+        yield from _containers(child, path + jax.tree_util.keystr(key))

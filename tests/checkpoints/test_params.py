@@ -1,0 +1,103 @@
+"""The parameters come out of a checkpoint with no optimizer, reducer or job."""
+
+import enum
+from pathlib import Path
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+import pytest
+from replicas import assert_same_bits, normal, several_devices
+
+import gradreduce as gr
+
+HERE = Path(__file__).parent
+
+
+def save(folder, params, **options):
+    step = gr.TrainStep(lambda *_: 0.0, optax.adam(0.1), gr.DistributedGradReducer(**options))
+    state = step.init(params)
+    gr.save_checkpoint(folder, state, 1)
+    return step.params(state)
+
+
+def test_plain_containers_come_back_as_they_were(tmp_path):
+    params = {
+        "layers": [(normal(0, 2, 3), normal(1, 3)), (), {"ids": np.int32([4, 5]), "bias": None}],
+        'it\'s ["odd"].params': {0: jnp.bfloat16(2), 1: {}, 2: []},
+        "params": jax.random.key(3),
+    }
+    save(tmp_path, params)
+    assert_same_bits(gr.restore_params(tmp_path), params)
+    assert_same_bits(gr.restore_params(tmp_path, like=jax.eval_shape(lambda: params)), params)
+
+
+def test_a_lone_array_and_no_job(tmp_path, monkeypatch):
+    save(tmp_path, normal(0, 3))
+    monkeypatch.setenv("GRADREDUCE_SIZE", "2")  # launched, and not yet joined
+    assert_same_bits(gr.restore_params(tmp_path), normal(0, 3))
+    assert (gr.latest_checkpoint(tmp_path), gr.checkpoint_metadata(tmp_path)) == (1, [None])
+
+
+@several_devices
+def test_local_parameters_are_stacked_by_replica(tmp_path):
+    params = {"own": normal(0, 2), "shared": normal(1, 2)}
+    expected = save(tmp_path, params, allreduce_filter=lambda path, _: "shared" in path)
+    assert expected["own"].shape == (8, 2)
+    for like in (None, params):
+        assert_same_bits(gr.restore_params(tmp_path, like=like), expected)
+
+
+def test_the_first_format():
+    expected = {"w": np.float32([-0.25, 0.25]), "ids": np.int32([7])}
+    assert_same_bits(gr.restore_params(HERE / "version_1"), expected)
+    with np.load(HERE / "release_0_1" / "compressors" / "saved.npz") as saved:
+        for name, x in gr.restore_params(HERE / "release_0_1" / "compressors", 3).items():
+            assert_same_bits(x, saved[f".params['{name}']"][0])
+
+
+def test_an_equinox_model_takes_its_class_from_like(tmp_path):
+    import equinox
+
+    saved, like = (equinox.nn.MLP(2, 2, 2, 1, key=jax.random.key(seed)) for seed in (0, 1))
+    save(tmp_path, saved)
+    assert equinox.tree_equal(gr.restore_params(tmp_path, like=like), saved)
+    assert_same_bits(gr.restore_params(tmp_path)["layers"][1]["bias"], saved.layers[1].bias)
+
+
+def test_nnx_parameters_are_a_pure_dict_or_a_state(tmp_path):
+    from flax import nnx
+
+    saved, like = (nnx.state(nnx.Sequential(nnx.Linear(2, 2, rngs=nnx.Rngs(x)))) for x in (0, 1))
+    save(tmp_path, saved)
+    assert_same_bits(gr.restore_params(tmp_path), nnx.to_pure_dict(saved))
+    assert_same_bits(gr.restore_params(tmp_path, like=like), saved)
+
+
+def test_an_axis_of_the_model_is_kept_though_all_leaves_share_it(tmp_path):
+    params = {"w": jnp.ones((4, 3)), "b": jnp.zeros(4)}
+    gr.save_checkpoint(tmp_path, {"params": params}, 1)
+    for like in (None, params):
+        assert_same_bits(gr.restore_params(tmp_path, like=like), params)
+
+
+class Part(enum.IntEnum):
+    HEAD = 0
+
+
+@pytest.mark.parametrize(
+    ("state", "like", "message"),
+    [
+        (lambda x: (x, 1), None, "no field named params"),
+        (lambda x: {"g": {"params": x}, "d": {"params": x}}, None, r"\['d'\].* and .*\['g'\]"),
+        (lambda x: {"params": {Part.HEAD: x}}, None, "not plain values"),
+        (lambda x: {"params": x}, {"w": np.ones(2, "f")}, r"params\['w'\] is float32\[\] in the"),
+        (lambda x: {"params": x | {"v": x["w"]}}, {"w": np.float32(0)}, r"\['v'\].* and missing"),
+        (lambda x: (x, 1), {"other": np.float32(0)}, "no field named params"),
+    ],
+)
+def test_what_cannot_be_told_is_refused(state, like, message, tmp_path):
+    gr.save_checkpoint(tmp_path, state({"w": np.float32(1)}), 1)
+    with pytest.raises(ValueError, match=message):
+        gr.restore_params(tmp_path, like=like)

@@ -1,0 +1,100 @@
+"""Uses checkpoints from two ranks of two devices, and prints what each case gave as JSON."""
+
+import json
+import sys
+import warnings
+from pathlib import Path
+
+import jax
+import numpy as np
+from jax.sharding import Mesh, NamedSharding
+from jax.sharding import PartitionSpec as P
+
+import gradreduce as gr
+from gradreduce import cluster
+from gradreduce.checkpoint import _ranks
+
+gr.init()
+root, process = Path(sys.argv[1]), jax.process_index()
+# As on a TPU pod, where JAX numbers the processes in an order of its own.
+rank, gather = 1 - gr.rank(), cluster.allgather_text
+cluster.rank, cluster.allgather_text = lambda: rank, lambda *args: gather(*args)[::-1]
+VALUES = np.arange(32, dtype=np.float32).reshape(4, 8)
+
+
+def sharded(values, shape, *spec):
+    sharding = NamedSharding(Mesh(np.reshape(jax.devices(), shape), ("data", "model")), P(*spec))
+    return jax.make_array_from_callback(values.shape, sharding, lambda index: values[index])
+
+
+def pmapped(values):
+    state = gr.replicate(gr.DistributedGradReducer(compression="2bit").init(values[0]))
+    own = jax.device_put(values[2 * process : 2 * process + 2], state.windows.sharding)
+    return {"reducer": state._replace(compressor={"": {"residual": own}}), **gr.replicate({"w": 1})}
+
+
+def holds(array, values):
+    return all(np.array_equal(x.data, values[x.index]) for x in array.addressable_shards)
+
+
+def own_rows():
+    gr.save_checkpoint(root / "pmap", pmapped(VALUES), 1, metadata={"rank": rank})
+    state = gr.restore_checkpoint(root / "pmap", pmapped(0 * VALUES))
+    is_own = holds(state["reducer"].compressor[""]["residual"], VALUES[2 * process :][:2])
+    return is_own, gr.checkpoint_metadata(root / "pmap")
+
+
+def another_mesh():
+    state = {"params": sharded(VALUES, (4, 1), "data"), "count": jax.numpy.int32(3)}
+    gr.save_checkpoint(root / "sharded", state, 1)
+    like = {"params": sharded(0 * VALUES, (2, 2), "model", "data"), "count": jax.numpy.int32(0)}
+    state = gr.restore_checkpoint(root / "sharded", like)
+    return holds(state["params"], VALUES), int(state["count"])
+
+
+def damage_that_one_rank_reads():
+    for step in (1, 2):
+        gr.save_checkpoint(root / "damaged", pmapped(step * VALUES), step)
+    if rank == 0:
+        file = next(root.glob("damaged/2/arrays/*/0.0"))  # It holds only this rank's residuals.
+        file.write_bytes(bytes(file.stat().st_size))
+    gr.barrier()
+    with warnings.catch_warnings(record=True) as heard:
+        warnings.simplefilter("always")
+        latest = gr.latest_checkpoint(root / "damaged")
+        state = gr.restore_checkpoint(root / "damaged", pmapped(0 * VALUES))
+    is_older = holds(state["reducer"].compressor[""]["residual"], VALUES[2 * process :][:2])
+    return latest, is_older, sum("2 is damaged" in str(x.message) for x in heard)
+
+
+def one_rank_asks_alone():
+    _ranks.whoever_calls.__self__._patience = 0.1
+    answers = [gr.latest_checkpoint(root / "pmap")] if rank else [1]
+    gr.barrier()
+    return [*answers, gr.latest_checkpoint(root / "pmap")]
+
+
+def outcome(case):
+    try:
+        return case()
+    except Exception as error:
+        return f"{type(error).__name__}: {error}"
+
+
+lopsided = root / ("pmap" if rank else "empty")
+scalar = [np.float32(0)]
+cases = {
+    "own rows": own_rows,
+    "another mesh": another_mesh,
+    "damage": damage_that_one_rank_reads,
+    "unshared save": lambda: gr.save_checkpoint(root / f"own{rank}", scalar, 1),
+    "unshared latest": lambda: gr.latest_checkpoint(lopsided),
+    "unshared restore": lambda: gr.restore_checkpoint(lopsided, scalar),
+    "other runs": lambda: gr.restore_checkpoint(root / ["pmap", "sharded"][rank], scalar),
+    "other steps": lambda: gr.save_checkpoint(root / "bad", scalar, rank),
+    "other values": lambda: gr.save_checkpoint(root / "bad", [np.float32(rank)], 1),
+    "bad metadata": lambda: gr.save_checkpoint(root / "bad", scalar, 1, metadata=[0, {0}][rank]),
+    "taken": lambda: gr.save_checkpoint(root / "pmap", scalar, 1),
+    "alone": one_rank_asks_alone,
+}
+print(json.dumps({name: outcome(case) for name, case in cases.items()}))

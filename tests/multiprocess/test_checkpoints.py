@@ -1,0 +1,50 @@
+"""Checkpoints in one real job, whose ranks are not JAX's process indices."""
+
+from pathlib import Path
+
+import jax
+import jax.numpy as jnp
+import jobs
+import numpy as np
+import pytest
+from replicas import assert_same_bits
+
+import gradreduce as gr
+
+pytestmark = pytest.mark.slow
+
+VALUES = np.arange(32, dtype=np.float32).reshape(4, 8)
+OUTCOMES = {
+    "own rows": [True, [{"rank": 0}, {"rank": 1}]],
+    "another mesh": [True, 3],
+    "damage": [1, True, 2],
+    "alone": [1, 1],
+}
+ERRORS = {
+    "unshared save": ("RuntimeError", "is not shared"),
+    "unshared latest": ("RuntimeError", "is not shared"),
+    "unshared restore": ("RuntimeError", "is not shared"),
+    "other runs": ("RuntimeError", "is not shared"),
+    "other steps": ("ValueError", "the same step"),
+    "other values": ("ValueError", "state[0] differs between the processes"),
+    "bad metadata": ("TypeError", "metadata is {0}"),
+    "taken": ("FileExistsError", "already holds checkpoint 1"),
+}
+
+
+def test_the_ranks_succeed_together_or_fail_together(tmp_path):
+    result = jobs.run(Path(__file__).with_name("scripts") / "checkpoints.py", 2, 2, args=[tmp_path])
+    assert result.status == 0, result
+    for found in map(result.json, range(2)):
+        assert {name: found[name] for name in OUTCOMES} == OUTCOMES
+        for name, (kind, text) in ERRORS.items():
+            assert found[name].startswith(kind) and text in found[name], name
+    assert not [x for x in tmp_path.glob("[ob]*/**/*") if x.is_file()]
+
+    # One process opens what two wrote, with the replicas in the order that pmap gave them.
+    assert_same_bits(gr.restore_params(tmp_path / "sharded"), VALUES)
+    start = {"reducer": gr.DistributedGradReducer(compression="2bit").init(VALUES[0]), "w": 0}
+    for count, expected in ((4, VALUES), (3, np.stack([VALUES.mean(0)] * 3))):
+        like = jax.tree.map(lambda x, n=count: np.stack([jnp.asarray(x)] * n), start)
+        state = gr.restore_checkpoint(tmp_path / "pmap", like)
+        assert_same_bits(state["reducer"].compressor[""]["residual"], expected)
