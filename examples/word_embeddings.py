@@ -4,13 +4,12 @@
     python examples/word_embeddings.py --text novel.txt --words king ship
 
 A step looks up a few rows of each table, so only those are sent and updated. The default text is
-Python's language reference. --text needs charset-normalizer, to tell the file's encoding.
+Python's language reference.
 """
 
 import argparse
 import itertools
 from collections.abc import Iterator, Sequence
-from pathlib import Path
 from typing import Any
 
 import jax
@@ -98,9 +97,7 @@ def print_traffic(reducer: gr.DistributedGradReducer, tables: Tables, batch: Bat
 
 def make_parser() -> argparse.ArgumentParser:
     parser = options.make_parser(__doc__, steps=3000)
-    parser.add_argument(
-        "--text", type=Path, metavar="FILE", help="plain text in UTF-8, UTF-16 or Windows-1252"
-    )
+    text.add_options(parser)
     parser.add_argument("--words", nargs="+", metavar="WORD", help="whose neighbours to show")
     return parser
 
@@ -110,7 +107,8 @@ def main(argv: Sequence[str] | None = None) -> None:
     args = parser.parse_args(argv)
     options.use_several_cpu_devices()
     try:
-        words = text.words_of(text.read(args.text) if args.text else text.python_reference())
+        prose = text.read(args.text, args.encoding) if args.text else text.python_reference()
+        words = text.words_of(prose)
         corpus = text.corpus_of(words)
     except text.UnusableText as error:
         parser.exit(2, f"{parser.prog}: {error}\n")

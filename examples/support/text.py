@@ -1,5 +1,6 @@
-"""Turns English text into pairs of words that occur near each other."""
+"""Reads English text, and turns it into pairs of words that occur near each other."""
 
+import argparse
 import collections
 import re
 import unicodedata
@@ -9,8 +10,7 @@ from pathlib import Path
 import numpy as np
 from numpy.typing import NDArray
 
-# Those of English text. Given a wider choice, a few accents are easily guessed wrong.
-ENCODINGS = ["utf_8", "utf_16", "utf_16_le", "utf_16_be", "utf_32", "cp1252"]
+UTF_8 = "utf-8-sig"  # with or without a byte order mark
 LEAST_COUNT = 3
 LEAST_WORDS = 2000
 MOST_VOCABULARY = 50_000
@@ -37,16 +37,25 @@ def python_reference() -> str:
     return "\n\n".join(dict.fromkeys("\n\n".join(topics.values()).split("\n\n")))
 
 
-def read(path: Path) -> str:
-    import charset_normalizer
+def add_options(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--text", type=Path, metavar="FILE", help="a plain text file of yours")
+    parser.add_argument(
+        "--encoding", default=UTF_8, metavar="NAME", help="the file's, such as utf-16 or cp1252"
+    )
 
+
+def read(path: Path, encoding: str = UTF_8) -> str:
     try:
-        decoded = charset_normalizer.from_path(path, cp_isolation=ENCODINGS).best()
+        return path.read_text(encoding)
     except OSError as error:
         raise UnusableText(f"Cannot read {path}: {error.strerror}.") from None
-    if decoded is None:
-        raise UnusableText(f"{path} is not plain text that can be read. Save it as UTF-8.")
-    return str(decoded)
+    except LookupError:
+        raise UnusableText(f"{encoding} is not an encoding. Try utf-16 or cp1252.") from None
+    except UnicodeError:
+        raise UnusableText(
+            f"{path} is not plain text in {encoding.removesuffix('-sig')}. Name its encoding with "
+            f"--encoding, or save it as UTF-8."
+        ) from None
 
 
 def words_of(text: str) -> list[str]:

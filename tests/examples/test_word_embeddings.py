@@ -19,7 +19,8 @@ WORDS = "the café's naïve owner said we don't serve crème brûlée today"
 def test_encodings_give_the_same_words(encoding, newline, tmp_path):
     prose = text.python_reference()[:5000].encode("ascii", "ignore").decode()
     (tmp_path / "a.txt").write_text(SENTENCE + prose, encoding, newline=newline)
-    words = text.words_of(text.read(tmp_path / "a.txt"))
+    named = [] if encoding.startswith("utf-8") else [encoding]
+    words = text.words_of(text.read(tmp_path / "a.txt", *named))
     assert words == WORDS.split() + text.words_of(prose)
 
 
@@ -36,8 +37,9 @@ def test_spellings_of_one_word_are_merged():
         (b"Only a few words.", "too short"),
         (b"the same words again " * 2000, "4 of them different"),
         (np.random.default_rng(0).bytes(5000), "not plain text"),
+        (SENTENCE.encode("cp1252"), "--encoding"),
     ],
-    ids=["missing", "empty", "short", "repetitive", "binary"],
+    ids=["missing", "empty", "short", "repetitive", "binary", "not UTF-8"],
 )
 def test_bad_text_gets_a_message(content, message, tmp_path, capsys):
     if content is not None:
@@ -90,7 +92,8 @@ def test_own_text_puts_words_of_one_topic_together(tmp_path, capsys):
     topics = [[topic + letter for letter in "abcdefghij"] for topic in ("sea", "sky", "land")]
     passages = [" ".join(rng.choice(topics[i % 3], 300)) for i in range(90)]
     (tmp_path / "a.txt").write_text("\n".join(passages), "utf-16")
-    example.main(["--text", str(tmp_path / "a.txt"), "--steps", "200", "--words", "Skya", "moon"])
+    file = ["--text", str(tmp_path / "a.txt"), "--encoding", "utf-16"]
+    example.main([*file, "--steps", "200", "--words", "Skya", "moon"])
     output = capsys.readouterr().out
     assert set(re.search(r"skya: (.*)", output)[1].split(", ")) < set(topics[1])
     assert "moon: too rare" in output
