@@ -83,4 +83,5 @@ def parts_of(leaf: Leaf, axis: Axis) -> Array:
     """The gradient as a stack of each replica's part along `leaf.split`."""
     assert leaf.split is not None
     before, after = leaf.grad.shape[: leaf.split], leaf.grad.shape[leaf.split + 1 :]
-    return jnp.moveaxis(leaf.grad.reshape(*before, axis.size, -1, *after), leaf.split, 0)
+    length = leaf.grad.shape[leaf.split] // axis.size
+    return jnp.moveaxis(leaf.grad.reshape(*before, axis.size, length, *after), leaf.split, 0)

@@ -8,13 +8,14 @@ import jax.numpy as jnp
 
 from gradreduce.compression._base import Leaf, Outcome, parts_of
 from gradreduce.compression._registry import Compression
+from gradreduce.compression._two_levels import sum_in_two_levels
 from gradreduce.core.axis import Axis
 from gradreduce.core.checks import refuse_derivative
 from gradreduce.core.dtypes import widen
 from gradreduce.core.row_tensor import RowTensor, map_values
 from gradreduce.core.varying import sharded_like
 from gradreduce.exchange import Exchange, SumScatter, backward_order, divide, fill, sum_exactly
-from gradreduce.reducer._plan import LeafRule
+from gradreduce.reducer._plan import LeafRule, Plan
 
 SparseAsDense = bool | Literal["auto"]
 Unit = list[int]  # the positions of the leaves that one exchange sums
@@ -25,7 +26,7 @@ _NO_DERIVATIVE = (
 )
 
 
-def plan_groups(rules: list[LeafRule], leaves: list[Any], bucket_bytes: int) -> list[list[Unit]]:
+def plan_groups(plan: Plan, bucket_bytes: int) -> list[list[Unit]]:
     """Groups that travel independently, each of neighbours in the backward pass.
 
     Small leaves that a compressor encodes as one make a group of their own, with one unit.
@@ -35,9 +36,12 @@ def plan_groups(rules: list[LeafRule], leaves: list[Any], bucket_bytes: int) -> 
         key = None if rule.is_sparse else rule.algorithm._join_key(rule.shape)
         return None if key is None else (rule.algorithm, key, rule.split is None, rule.varying)
 
-    order = list(reversed(range(len(rules))))
-    if len(fill([None] * len(rules), [rule.nbytes for rule in rules], bucket_bytes)) > 1:
-        order = backward_order(leaves)
+    rules, order = plan.rules, list(reversed(range(len(plan.rules))))
+    if plan.order is not None:
+        places = {key: place for place, key in enumerate(plan.order)}
+        order.sort(key=lambda i: places.get(rules[i].key, 0))
+    elif len(fill([None] * len(rules), [rule.nbytes for rule in rules], bucket_bytes)) > 1:
+        order = backward_order(plan.leaves)
     keys = [join_key(rules[i]) for i in order]
     return [
         [[order[i]] for i in group] if keys[group[0]] is None else [[order[i] for i in group]]
@@ -50,6 +54,7 @@ class Summing:
     """How a reducer sums on one axis."""
 
     axis: Axis
+    compressed: Axis  # the part of it over which compressors work
     divisor: int
     integer_divisor: int  # Floats come divided by the window's length; integers truncate once.
     sparse_as_dense: SparseAsDense
@@ -84,7 +89,11 @@ class Summing:
         # Compressors reshape a leaf, which needs it whole along Explicit axes.
         whole = [sharded_like(refuse_derivative(widen(x), _NO_DERIVATIVE), None) for x in grads]
         leaves = [Leaf(x, states.get(r.key), r.split) for r, x in zip(rules, whole, strict=True)]
-        outcomes = yield from rules[0].algorithm._sum_leaves(leaves, self.axis)
+        algorithm = rules[0].algorithm
+        if self.compressed.size == self.axis.size:
+            outcomes = yield from algorithm._sum_leaves(leaves, self.axis)
+        else:
+            outcomes = yield from sum_in_two_levels(algorithm, leaves, self.axis, self.compressed)
         return [
             x._replace(total=sharded_like(jnp.where(x.finite, x.total, jnp.nan), grad))
             for x, grad in zip(outcomes, grads, strict=True)

@@ -2,7 +2,7 @@
 
 import dataclasses
 import math
-from collections.abc import Collection, Hashable
+from collections.abc import Collection, Hashable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -53,6 +53,11 @@ class Plan:
     float0_keys: set[str]  # the paths of integer parameters' gradients
     _structure: Any
     _others: dict[int, Any]
+    order: Sequence[str] | None = None  # the paths as the backward pass yields them, if known
+
+    def split(self, dimensions: Mapping[str, int]) -> "Plan":
+        rules = [dataclasses.replace(x, split=dimensions.get(x.key)) for x in self.rules]
+        return dataclasses.replace(self, rules=rules)
 
     def keyed_like(self, keys: Collection[str]) -> "Plan":
         """Flax NNX shows a parameter now as a Variable, with `.value` in its path, and now bare."""

@@ -2,7 +2,7 @@
 
 import dataclasses
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import KW_ONLY, dataclass, field
 from typing import Any, TypeVar, cast
 
@@ -27,8 +27,11 @@ from gradreduce.reducer._state import (
     typed_for,
     weight_dtype,
 )
-from gradreduce.reducer._traffic import Traffic, count_traffic
+from gradreduce.reducer._traffic import Traffic, count_traffic, device_shards
 from gradreduce.reducer._update import Reduction, Update
+
+# Every collective of a reducer is traced under this name, by which a second reduction is found.
+SCOPE = "gradreduce.reduce"
 
 LossFn = TypeVar("LossFn", bound=Callable[..., Any])
 
@@ -54,6 +57,13 @@ class DistributedGradReducer:
         accumulation_steps: The number of updates in a window. Only the last communicates.
         sparse_as_dense: Sums RowTensors as whole tables; with "auto", where that sends less.
         warmup_steps: The number of windows to send uncompressed at the start.
+        compress_over: One or several of the mapped axes, such as that between hosts. Sums over
+            the others are exact, and each device sends its part of them compressed.
+
+    Example:
+        >>> reducer = gr.DistributedGradReducer("data")
+        >>> jax.vmap(reducer, axis_name="data")(jnp.array([1.0, 3.0])).tolist()
+        [2.0, 2.0]
     """
 
     axis_name: AxisName = "data"
@@ -67,6 +77,7 @@ class DistributedGradReducer:
     accumulation_steps: int = 1
     sparse_as_dense: SparseAsDense = False
     warmup_steps: int = 0
+    compress_over: AxisName = None
 
     def __post_init__(self) -> None:
         names = axis_names(self.axis_name)
@@ -76,8 +87,17 @@ class DistributedGradReducer:
             raise ValueError(
                 f"sparse_as_dense must be True, False or 'auto'; got {self.sparse_as_dense!r}."
             )
+        slow = self.compress_over
+        slow = tuple(slow) if isinstance(slow, list) else slow
+        given = slow if isinstance(slow, tuple) else (slow,)
+        if slow is not None and not (given and len(set(given) & set(names)) == len(given)):
+            raise ValueError(
+                f"compress_over must name one or several of the reducer's axes {names}; "
+                f"got {slow!r}."
+            )
         compression = self.compression
         checked = {
+            "compress_over": slow,
             "axis_name": names if isinstance(self.axis_name, list) else self.axis_name,
             "degree": None if self.degree is None else whole_number("degree", self.degree),
             "allreduce_filter": checked_mask("allreduce_filter", self.allreduce_filter),
@@ -134,7 +154,6 @@ class DistributedGradReducer:
                 )
             return result
 
-        vars(wrapped)["_reduces_gradients"] = True
         return cast(LossFn, wrapped)
 
     def init(self, grads_like: Any) -> ReducerState:
@@ -164,11 +183,29 @@ class DistributedGradReducer:
         axis = Axis.find(self.axis_name)
         return ended if axis is None else axis.agree(ended.astype(jnp.int32)) > 0
 
-    def traffic(self, grads_like: Any, replicas: int) -> Traffic:
-        """The bytes that one of `replicas` replicas would send. Nothing is run."""
-        plan = self._plan(grads_like)
-        names, replicas = axis_names(self.axis_name), whole_number("replicas", replicas)
-        return count_traffic(plan, names, replicas, functools.partial(self._bind, plan))
+    def traffic(self, grads_like: Any, replicas: int | Mapping[Any, int]) -> Traffic:
+        """The bytes that one device would send. Nothing is run.
+
+        Args:
+            grads_like: Arrays or `jax.ShapeDtypeStruct`s. One that is sharded over a mesh counts
+                as a device's shard, as `gr.value_and_grad` and `TrainStep` send it.
+            replicas: Their number, or the size of each axis, such as `mesh.shape`.
+
+        Example:
+            >>> gr.DistributedGradReducer(compression="bf16").traffic(jnp.zeros(1000), 2).by_axis
+            {'data': 2000}
+        """
+        names = axis_names(self.axis_name)
+        if not isinstance(replicas, Mapping):
+            if self.compress_over is not None and len(names) > 1:
+                raise ValueError(
+                    f"With compress_over, replicas must give the size of each of the axes {names}."
+                )
+            replicas = {**dict.fromkeys(names, 1), names[0]: whole_number("replicas", replicas)}
+        sizes = {name: whole_number(f"replicas[{name!r}]", replicas.get(name)) for name in names}
+        shards, splits = device_shards(grads_like, names, replicas)
+        plan = self._plan(shards).split(splits)
+        return count_traffic(plan, sizes, functools.partial(self._bind, plan))
 
     def __repr__(self) -> str:
         changed = [
@@ -199,10 +236,17 @@ class DistributedGradReducer:
     def _bind(self, plan: Plan, axis: Axis, overflow_axes: Any = None) -> Update:
         steps = self.accumulation_steps
         divisor = (self.degree or axis.size) if self.mean else 1
+        slow = axis.names if self.compress_over is None else axis_names(self.compress_over)
         return Update(
             plan.rules,
-            plan_groups(plan.rules, plan.leaves, self.bucket_bytes),
-            Summing(axis, divisor, divisor * steps if self.mean else 1, self.sparse_as_dense),
+            plan_groups(plan, self.bucket_bytes),
+            Summing(
+                axis,
+                Axis.bind(tuple(name for name in axis.names if name in slow)),
+                divisor,
+                divisor * steps if self.mean else 1,
+                self.sparse_as_dense,
+            ),
             mean=self.mean,
             steps=steps,
             warmup_steps=self.warmup_steps,
@@ -210,7 +254,7 @@ class DistributedGradReducer:
             overflow_axes=overflow_axes,
         )
 
-    @jax.named_scope("gradreduce.reduce")
+    @jax.named_scope(SCOPE)
     def _reduce(
         self, plan: Plan, state: ReducerState, weight: Any, overflow_axes: Any = None
     ) -> Reduction:
@@ -258,45 +302,3 @@ class DistributedGradReducer:
                 f"{causes[0]} keeps state from step to step, which {call} cannot carry. Use "
                 f"state = reducer.init(params) and reducer.update(grads, state), or gr.TrainStep."
             )
-
-
-def treatments(reducer: DistributedGradReducer, tree: Any) -> dict[str, str | None]:
-    """How each numeric leaf is sent, by its path. None marks one that stays local."""
-    rules = reducer._plan(tree).rules
-    return {rule.key: repr(rule.algorithm) if rule.is_shared else None for rule in rules}
-
-
-def keeps_state(reducer: DistributedGradReducer, tree: Any) -> bool:
-    """Whether the state for `tree` holds anything but counters."""
-    rules = reducer._plan(tree).rules
-    return reducer.accumulation_steps > 1 or any(rule.has_state for rule in rules)
-
-
-def reduce_window(
-    reducer: DistributedGradReducer,
-    grads: Any,
-    state: ReducerState,
-    weight: Any = None,
-    *,
-    skip_overflow: bool = False,
-    like: Any = None,
-) -> Reduction:
-    """`reducer.update` with its verdict on the window, which the state already reflects.
-
-    Args:
-        skip_overflow: Whether a window with a result that is not finite is thrown away.
-        like: The parameters, in whose dtypes the results are wanted, and judged.
-    """
-    axis = Axis.bind(reducer.axis_name)
-    dtypes = {jax.tree_util.keystr(path): x.dtype for path, x in jax.tree.leaves_with_path(like)}
-
-    def work(plan: Plan, state: ReducerState) -> Reduction:
-        rules = [dataclasses.replace(x, dtype=dtypes.get(x.key, x.dtype)) for x in plan.rules]
-        plan = dataclasses.replace(plan, rules=rules)
-        return reducer._reduce(plan, state, weight, axis.names if skip_overflow else None)
-
-    result = reducer._on_state(grads, state, work)
-    verdicts = [
-        x if isinstance(x, bool) else axis.agree(x.astype(jnp.int32)) > 0 for x in result[2:]
-    ]
-    return Reduction(result.grads, result.state, *verdicts)

@@ -2,16 +2,18 @@
 
 import html
 import math
-from collections.abc import Callable
-from dataclasses import dataclass
+from collections.abc import Callable, Hashable, Mapping
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+from jax.sharding import NamedSharding
 
 from gradreduce.core.axis import Axis
 from gradreduce.core.dtypes import summing_dtype
-from gradreduce.exchange import Sum, metered, run
+from gradreduce.core.row_tensor import is_rows
+from gradreduce.exchange import Sum, SumScatter, metered, run
 from gradreduce.reducer._plan import LeafRule, Plan
 from gradreduce.reducer._state import empty_buffer
 from gradreduce.reducer._update import Update
@@ -35,11 +37,13 @@ class Traffic:
         replicas: The replica count that the figures are for.
         bytes_per_step: For one `update`. With accumulation, the window's bytes over its length.
         uncompressed_bytes_per_step: The same for an all-reduce of dense, uncompressed leaves.
+        by_axis: `bytes_per_step` for each of the reducer's axes.
     """
 
     replicas: int
     bytes_per_step: int
     uncompressed_bytes_per_step: int
+    by_axis: dict[Hashable, int] = field(hash=False)
     _rows: tuple[_Row, ...]
 
     @property
@@ -55,12 +59,14 @@ class Traffic:
             rows.append(_Row(f"{len(rest)} more", "", "", sent, dense))
         total = f"total, {self.replicas} replicas"
         rows.append(_Row(total, "", "", self.bytes_per_step, self.uncompressed_bytes_per_step))
+        axes = self.by_axis if len(self.by_axis) > 1 else {}
         return [
             ("leaf", "shape", "sent as", "bytes per step", "uncompressed", "saving"),
             *(
                 (*names, f"{sent:,.0f}", f"{dense:,.0f}", f"{_ratio(dense, sent):.1f}x")
                 for *names, sent, dense in map(tuple[Any, ...], rows)
             ),
+            *((f"over {name!r}", "", "", f"{sent:,}", "", "") for name, sent in axes.items()),
         ]
 
     def __repr__(self) -> str:
@@ -77,13 +83,42 @@ class Traffic:
         return f"<table>{''.join(lines)}</table>"
 
 
+def device_shards(
+    tree: Any, names: tuple[Hashable, ...], sizes: Mapping[Any, int]
+) -> tuple[Any, dict[str, int]]:
+    """A device's share of each gradient, and by path the dimension that the replicas split."""
+    splits = {}
+
+    def shard(path: Any, leaf: Any) -> Any:
+        is_traced = isinstance(leaf, jax.core.Tracer)
+        sharding = getattr(jax.typeof(leaf) if is_traced else leaf, "sharding", None)
+        if not isinstance(sharding, NamedSharding):
+            return leaf
+        shape = list(leaf.shape)
+        for dimension, entry in enumerate(sharding.spec):
+            axes = entry if isinstance(entry, tuple) else (entry,)
+            if set(names) <= set(axes):
+                splits[jax.tree_util.keystr(path)] = dimension
+            for name in set(axes) - {None, *names}:
+                shape[dimension] //= sizes.get(name, sharding.mesh.shape[name])
+        return jax.ShapeDtypeStruct(shape, leaf.dtype)
+
+    return jax.tree.map_with_path(shard, tree, is_leaf=is_rows), splits
+
+
 def count_traffic(
-    plan: Plan, names: tuple[Any, ...], replicas: int, bind: Callable[[Axis], Update]
+    plan: Plan, sizes: dict[Hashable, int], bind: Callable[[Axis], Update]
 ) -> Traffic:
-    rows = []
+    rows, by_axis, replicas = [], dict.fromkeys(sizes, 0.0), math.prod(sizes.values())
+    for rule in plan.rules:
+        if rule.split is not None and rule.shape[rule.split] % replicas:
+            raise ValueError(
+                f"{rule.name} is sharded over the replicas along an axis of "
+                f"{rule.shape[rule.split]}, which does not divide among {replicas}."
+            )
 
     def trace(leaves: list[Any]) -> None:
-        update = bind(Axis.bind(names))
+        update = bind(Axis.bind(tuple(sizes)))
         if update.steps > 1:
             leaves = [empty_buffer(leaf, update.steps) for leaf in leaves]
         known: dict[Any, dict[Any, float]] = {}
@@ -98,20 +133,23 @@ def count_traffic(
                 states = {x.key: x.algorithm._init_state(x.shape) for x in rules if x.has_state}
                 exchange = update.summing.exchange(rules, own, states)
                 [known[kind]] = run([metered(exchange, update.axis)], update.axis)
+            for name, sent in known[kind].items():
+                by_axis[name] += sent / update.steps
             for rule in rules:
                 part = rule.nbytes / max(sum(x.nbytes for x in rules), 1) if rules[1:] else 1
                 size = math.prod(rule.shape) * summing_dtype(rule.dtype).itemsize
-                dense = Sum.cost(size, replicas) if rule.is_shared else 0
+                dense = (Sum if rule.split is None else SumScatter).cost(size, replicas)
+                dense *= rule.is_shared
                 costs = part * sum(known[kind].values()) / update.steps, dense / update.steps
                 rows.append(
                     _Row(rule.name, f"{rule.dtype}{list(rule.shape)}", _method(rule), *costs)
                 )
 
-    sizes = [replicas] + [1] * (len(names) - 1)
     shapes = jax.tree.map(lambda x: jax.ShapeDtypeStruct(jnp.shape(x), x.dtype), plan.leaves)
-    jax.make_jaxpr(trace, axis_env=list(zip(names, sizes, strict=True)))(shapes)
+    jax.make_jaxpr(trace, axis_env=list(sizes.items()))(shapes)
     sent, dense = sum(row.sent for row in rows), sum(row.dense for row in rows)
-    return Traffic(replicas, round(sent), round(dense), tuple(rows))
+    rounded = {name: round(nbytes) for name, nbytes in by_axis.items()}
+    return Traffic(replicas, round(sent), round(dense), rounded, tuple(rows))
 
 
 def _method(rule: LeafRule) -> str:

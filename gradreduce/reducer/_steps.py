@@ -1,0 +1,103 @@
+"""What a training step may ask of a reducer beyond its public methods."""
+
+import dataclasses
+from collections.abc import Callable, Hashable, Mapping, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from gradreduce.core.axis import Axis
+from gradreduce.core.row_tensor import cleared, is_rows
+from gradreduce.exchange import backward_order
+from gradreduce.reducer._plan import Plan
+from gradreduce.reducer._reducer import SCOPE, DistributedGradReducer
+from gradreduce.reducer._state import ReducerState, typed_for
+from gradreduce.reducer._update import Reduction
+
+
+def treatments(reducer: DistributedGradReducer, tree: Any) -> dict[str, str | None]:
+    """How each numeric leaf is sent, by its path. None marks one that stays local."""
+    rules = reducer._plan(tree).rules
+    return {rule.key: repr(rule.algorithm) if rule.is_shared else None for rule in rules}
+
+
+def keeps_state(reducer: DistributedGradReducer, tree: Any) -> bool:
+    """Whether the state for `tree` holds anything but counters."""
+    rules = reducer._plan(tree).rules
+    return reducer.accumulation_steps > 1 or any(rule.has_state for rule in rules)
+
+
+def ready_order(grads: Any) -> list[str]:
+    """The paths of traced gradients, in the order in which the backward pass yields them."""
+    named = jax.tree.leaves_with_path(grads, is_leaf=is_rows)
+    return [jax.tree_util.keystr(named[i][0]) for i in backward_order([x for _, x in named])]
+
+
+def reduce_window(
+    reducer: DistributedGradReducer,
+    grads: Any,
+    state: ReducerState,
+    weight: Any = None,
+    **options: Any,
+) -> Reduction:
+    """`reducer.update` with its verdict on the window, which the state already reflects.
+
+    The options are those of `_judged`.
+    """
+
+    def work(plan: Plan, state: ReducerState, overflow_axes: Any) -> Reduction:
+        return reducer._reduce(plan, state, weight, overflow_axes)
+
+    return _judged(reducer, grads, state, work, **options)
+
+
+def flush_window(
+    reducer: DistributedGradReducer, grads_like: Any, state: ReducerState, **options: Any
+) -> Reduction:
+    """Ends the window with what it holds. An empty one does not end, and gives zeros."""
+
+    def work(plan: Plan, state: ReducerState, overflow_axes: Any) -> Reduction:
+        axis = Axis.bind(reducer.axis_name)
+        if reducer.accumulation_steps == 1:
+            return Reduction(plan.rebuild(list(map(cleared, plan.leaves))), state, *[False] * 3)
+        with jax.named_scope(SCOPE):
+            update = reducer._bind(plan, axis, overflow_axes)
+            result = update.end_window_if(state.micro_step > 0, typed_for(state, plan, axis))
+        return result._replace(grads=plan.rebuild(result.grads))
+
+    return _judged(reducer, grads_like, state, work, **options)
+
+
+def _judged(
+    reducer: DistributedGradReducer,
+    grads: Any,
+    state: ReducerState,
+    work: Callable[[Plan, ReducerState, Any], Reduction],
+    *,
+    skip_overflow: bool = False,
+    like: Any = None,
+    scatter: Mapping[str, int] | None = None,
+    shard_axes: Sequence[Hashable] = (),
+    order: Sequence[str] | None = None,
+) -> Reduction:
+    """Runs `work` on a plan with these options.
+
+    Args:
+        skip_overflow: Whether a window with a result that is not finite is thrown away.
+        like: The parameters, in whose dtypes the results are wanted, and judged.
+        scatter: By path, the dimension of which each replica gets only its own equal part.
+        shard_axes: Further axes, over which leaves are split, that must agree on an overflow.
+        order: From `ready_order`, where the backward pass was traced in another function.
+    """
+    axis = Axis.bind(reducer.axis_name)
+    dtypes = {jax.tree_util.keystr(path): x.dtype for path, x in jax.tree.leaves_with_path(like)}
+
+    def on_plan(plan: Plan, state: ReducerState) -> Reduction:
+        rules = [dataclasses.replace(x, dtype=dtypes.get(x.key, x.dtype)) for x in plan.rules]
+        plan = dataclasses.replace(plan, rules=rules, order=order).split(scatter or {})
+        return work(plan, state, (*axis.names, *shard_axes) if skip_overflow else None)
+
+    grads, state, *verdicts = reducer._on_state(grads, state, on_plan)
+    agreed = [x if isinstance(x, bool) else axis.agree(jnp.int32(x)) > 0 for x in verdicts]
+    return Reduction(grads, state, *agreed)
