@@ -189,6 +189,10 @@ def _as_branch(**jaxprs: Any) -> Callable[..., Any]:
 
 
 def _batch_choice(axis: Any, args: Any, dims: Any, **jaxprs: Any) -> Any:
+    names = {getattr(x, "name", None) for jaxpr in jaxprs.values() for x in jaxpr.effects}
+    if all(dim is None for dim in dims) and axis.name not in names:
+        results = _choice.bind(*args, **jaxprs)
+        return results, [None] * len(results)
     mapped = jax.vmap(_as_branch(**jaxprs), tuple(dims), axis_name=axis.name, axis_size=axis.size)
     results = mapped(*args)
     return results, [0] * len(results)
