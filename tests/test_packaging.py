@@ -25,7 +25,7 @@ gr.init()
 reducer = gr.DistributedGradReducer(compression="2bit")
 step = gr.TrainStep(lambda w, x: jnp.mean(w * x), optax.sgd(1.0), reducer)
 state, _ = step(step.init(jnp.zeros(())), jnp.array([[0.75], [0.25]][gr.rank()]))
-extras = [name for name in ("PIL", "flax", "orbax", "pytest") if importlib.util.find_spec(name)]
+extras = list(filter(importlib.util.find_spec, ["PIL", "flax", "orbax", "pytest", "tensorstore"]))
 print(json.dumps({"w": float(step.params(state)), "file": gr.__file__, "extras": extras}))
 """
 

@@ -35,6 +35,7 @@ EXTRAS = [
     "pytest",
     "skimage",
     "sklearn",
+    "tensorstore",
     "torch",
     "tqdm",
 ]
