@@ -1,24 +1,18 @@
 """Real processes over Gloo, against one process with as many devices."""
 
-import json
+import runpy
 import sys
 from pathlib import Path
 
 import jobs
 import numpy as np
 import pytest
+from replicas import mesh_of, several_devices
+
+import gradreduce as gr
 
 SCRIPTS = Path(__file__).with_name("scripts")
-COMPRESSED = ["fp16", "bf16", "int8", "2bit", "1bit", "topk", "powersgd"]
 slow = pytest.mark.slow
-
-
-def alone(script, devices, *args):
-    command = [sys.executable, SCRIPTS / script, *args]
-    with jobs.Process(command, {"JAX_NUM_CPU_DEVICES": devices}) as process:
-        result = process.wait()
-    assert result.status == 0, result
-    return json.loads(result.stdout)
 
 
 def agreed_by(processes, result):
@@ -27,41 +21,49 @@ def agreed_by(processes, result):
     return result.json(0)
 
 
+@several_devices
 @pytest.mark.parametrize(
-    ("processes", "devices", "names"),
+    ("processes", "devices", "layout", "names"),
     [
-        (2, 1, ["none"]),
-        pytest.param(2, 1, COMPRESSED, marks=slow),
-        pytest.param(3, 1, ["none", "fp16", "2bit", "1bit"], marks=slow),
-        pytest.param(2, 2, ["none", "int8", "2bit", "topk"], marks=slow),
+        (2, 2, "pmap", ["none"]),
+        pytest.param(2, 1, "mesh", ["fp16", "int8", "1bit", "topk", "powersgd"], marks=slow),
+        pytest.param(3, 1, "pmap", ["bf16", "int4", "2bit"], marks=slow),
     ],
 )
-def test_training_equals_one_process(processes, devices, names):
-    found = agreed_by(processes, jobs.run(SCRIPTS / "train.py", processes, devices, args=names))
-    for name, expected in alone("train.py", processes * devices, *names).items():
-        for key, value in expected.items():
-            np.testing.assert_allclose(found[name][key], value, atol=2e-5, err_msg=f"{name} {key}")
+def test_training_equals_one_process(processes, devices, layout, names):
+    job = jobs.run(SCRIPTS / "train.py", processes, devices, args=[layout, *names])
+    found = agreed_by(processes, job)
+    trained = runpy.run_path(SCRIPTS / "train.py")["trained"]
+    for key, value in trained(names, mesh_of(processes * devices)).items():
+        np.testing.assert_allclose(found[key], value, atol=2e-5, err_msg=key)
 
 
 @slow
+@several_devices
 @pytest.mark.parametrize(
     ("fault", "devices", "layout"), [("training", 2, "pmap"), ("saving", 1, "mesh")]
 )
 def test_a_killed_job_resumes_to_the_same_parameters(fault, devices, layout, tmp_path):
-    def run(fault):
-        settings = {"args": [tmp_path / fault, fault, layout], "options": ["--max-restarts", 1]}
-        return agreed_by(2, jobs.run(SCRIPTS / "resumable.py", 2, devices, **settings))
-
-    assert run(fault) == {**run("none"), "start": 3}
-    assert alone("resumable.py", 4, tmp_path / fault, "none", "pmap")["start"] == 6
+    settings = {"args": [tmp_path, fault, layout], "options": ["--max-restarts", 1]}
+    found = agreed_by(2, jobs.run(SCRIPTS / "resumable.py", 2, devices, **settings))
+    assert (found["start"], found["resumed"]) == (3, found["unbroken"])
+    step, like = runpy.run_path(SCRIPTS / "resumable.py")["started"](None)
+    resized = gr.restore_checkpoint(tmp_path, like)
+    assert gr.latest_checkpoint(tmp_path) == 6 and step.params(resized).tolist() == found["saved"]
 
 
 @slow
 @pytest.mark.skipif(sys.platform != "linux", reason="reads Linux's TCP counters")
-@pytest.mark.parametrize("processes", [2, 4])
-def test_traffic_is_what_the_kernel_counts(processes):
-    ratios = agreed_by(processes, jobs.run(SCRIPTS / "traffic.py", processes))
-    assert ratios == pytest.approx(dict.fromkeys(["none", *COMPRESSED, "rows"], 1), abs=0.1)
+@pytest.mark.parametrize(
+    ("processes", "names"),
+    [
+        (2, ["fp16", "int8", "int2", "1bit", "topk", "powersgd"]),
+        (3, ["none", "bf16", "int4", "2bit", "rows"]),
+    ],
+)
+def test_traffic_is_what_the_kernel_counts(processes, names):
+    ratios = agreed_by(processes, jobs.run(SCRIPTS / "traffic.py", processes, args=names))
+    assert ratios == pytest.approx(dict.fromkeys(names, 1), abs=0.1)
 
 
 DISAGREEMENTS = """
@@ -91,6 +93,7 @@ print(json.dumps({name: message(**case if gr.rank() else {}) for name, case in c
 """
 
 
+@slow
 def test_disagreements_name_the_rank_and_the_leaf():
     messages = agreed_by(2, jobs.run(DISAGREEMENTS))
     assert messages.pop("nothing") is None

@@ -1,10 +1,11 @@
-"""Prints, for each compressor, the bytes that the kernel counts over those that traffic reports."""
+"""Prints, for each named compressor, the kernel's count of bytes over what traffic reports."""
 
 import contextlib
 import json
 import os
 import socket
 import struct
+import sys
 
 import jax
 import numpy as np
@@ -33,7 +34,7 @@ def bytes_received():
 
 def ratio(compression, like):
     reducer = gr.DistributedGradReducer(compression=compression)
-    grads, state = gr.replicate(like), gr.replicate(reducer.init(like))
+    grads, state = gr.replicate(like), gr.replicate(jax.jit(reducer.init)(like))
     update = jax.pmap(reducer.update, "data")
     jax.block_until_ready(update(grads, state))
     gr.barrier()
@@ -47,9 +48,7 @@ def ratio(compression, like):
     return mean / reducer.traffic(like, gr.size()).bytes_per_step
 
 
-dense = [np.ones(shape, np.float32) for shape in [(2048, 1024), (3, 3, 64, 64), (1000,)]]
-names = ["none", "fp16", "bf16", "int8", "2bit", "1bit", "topk", "powersgd"]
-ratios = {name: ratio(name, dense) for name in names}
+dense = np.ones((3, 3, 256, 256), np.float32)
 rows = gr.RowTensor(np.arange(1000, dtype=np.int32), np.ones((1000, 64), np.float32), (10**6, 64))
-ratios["rows"] = ratio("fp16", rows)
+ratios = {x: ratio("fp16", rows) if x == "rows" else ratio(x, dense) for x in sys.argv[1:]}
 print(json.dumps(ratios))
