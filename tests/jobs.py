@@ -25,6 +25,12 @@ LAUNCHER = [sys.executable, "-m", "gradreduce", "run"]
 # Generous, as the machine may be busy. Only a job that hangs waits this long.
 LIMIT_SECONDS = 400
 
+# How the variables begin by which launchers describe a job.
+JOB_VARIABLES = (
+    *("GRADREDUCE_", "OMPI_", "PMI", "SLURM_", "GLOO_", "TORCHELASTIC_", "TPU_WORKER_", "JOB_"),
+    *("RANK", "WORLD_SIZE", "MASTER_", "JAX_COORDINATOR_", "JAX_PROCESS_", "JAX_NUM_PROCESSES"),
+)
+
 needs_mpirun = pytest.mark.skipif(not shutil.which("mpirun"), reason="Open MPI is not installed")
 
 
@@ -55,8 +61,8 @@ class Result:
 
 def environment(extra=None):
     """This process's environment, less anything that describes a job, on the CPU."""
-    prefixes = ("GRADREDUCE_", "OMPI_", "PMIX_", "SLURM_", "GLOO_", "JAX_NUM_CPU", "XLA_FLAGS")
-    kept = {name: value for name, value in os.environ.items() if not name.startswith(prefixes)}
+    dropped = (*JOB_VARIABLES, "JAX_NUM_CPU", "XLA_FLAGS")
+    kept = {name: value for name, value in os.environ.items() if not name.startswith(dropped)}
     return {**kept, "JAX_PLATFORMS": "cpu", **{k: str(v) for k, v in (extra or {}).items()}}
 
 

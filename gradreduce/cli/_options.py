@@ -14,6 +14,13 @@ def integer_from(least: int) -> Callable[[str], int]:
     return parse
 
 
+def node_range(text: str) -> tuple[int, int | None]:
+    """Parses "N" as (N, None), and "MIN:MAX"."""
+    least, colon, most = text.partition(":")
+    nodes = integer_from(1)(least)
+    return nodes, integer_from(nodes)(most) if colon else None
+
+
 def positive_seconds(text: str) -> float:
     try:
         seconds = float(text)

@@ -1,20 +1,26 @@
-"""Jobs of several processes: joining one, exchanging objects, and ending it when a rank fails."""
+"""Jobs of several processes: joining one, exchanging objects, stopping it, and its failures."""
 
+from gradreduce.cluster._allreduce import allreduce
 from gradreduce.cluster._arrays import broadcast_arrays as broadcast_arrays
 from gradreduce.cluster._arrays import broadcast_parameters
 from gradreduce.cluster._init import init
-from gradreduce.cluster._job import count_step as count_step
-from gradreduce.cluster._job import local_rank, rank, size
+from gradreduce.cluster._job import local_rank, local_size, rank, size
 from gradreduce.cluster._objects import allgather_object, barrier, broadcast_object
 from gradreduce.cluster._objects import allgather_text as allgather_text
+from gradreduce.cluster._progress import count_step as count_step
+from gradreduce.cluster._stopping import stop_requested, together
 
 __all__ = [
     "allgather_object",
+    "allreduce",
     "barrier",
     "broadcast_object",
     "broadcast_parameters",
     "init",
     "local_rank",
+    "local_size",
     "rank",
     "size",
+    "stop_requested",
+    "together",
 ]

@@ -24,6 +24,9 @@ def broadcast_parameters(tree: T, root_rank: int = 0) -> T:
     Leaves may be JAX or NumPy arrays, PRNG keys, or anything that cloudpickle can pickle. Where
     this process's `tree` has an array of the same path and shape, the result is placed on the
     same devices. Off the root, `tree` may also be None.
+
+    >>> gr.broadcast_parameters({"w": jnp.ones(2), "step": 3})
+    {'step': 3, 'w': Array([1., 1.], dtype=float32)}
     """
     job = current_job()
     root_rank = checked_root(job, root_rank)
@@ -63,18 +66,18 @@ def broadcast_arrays(arrays: Sequence[Any], root_rank: int = 0) -> list[NDArray[
     """
     job = current_job()
     root_rank = checked_root(job, root_rank)
-    own = [np.asarray(_local_copy(f"[{i}]", array)) for i, array in enumerate(arrays)]
+    own = [np.asarray(local_copy(f"[{i}]", array)) for i, array in enumerate(arrays)]
     for index, array in enumerate(own):
         if array.dtype.hasobject:
             raise TypeError(f"Array {index} holds Python objects. Use broadcast_object for it.")
     if job.size == 1:
         return own
     call = f"broadcast_arrays(root_rank={root_rank})"
-    summary = [[f"{a.dtype}{list(a.shape)}", hashlib.sha256(_raw(a)).hexdigest()] for a in own]
+    summary = [[f"{a.dtype}{list(a.shape)}", hashlib.sha256(raw_bytes(a)).hexdigest()] for a in own]
     summaries = [json.loads(text) for text in allgather_text(json.dumps(summary), call)]
     _check_types([[kind for kind, _ in summary] for summary in summaries])
     differing = [i for i in range(len(own)) if len({summary[i][1] for summary in summaries}) > 1]
-    payload = b"".join(_raw(own[index]) for index in differing if job.rank == root_rank)
+    payload = b"".join(raw_bytes(own[index]) for index in differing if job.rank == root_rank)
     data = memoryview(job.allgather(call, lambda: payload)[root_rank])
     for index in differing if job.rank != root_rank else []:
         like = own[index]
@@ -99,7 +102,8 @@ def _check_types(types_by_rank: list[list[str]]) -> None:
                 raise ValueError(f"Array {index} is {found} on rank {rank} and {wanted} on rank 0.")
 
 
-def _raw(array: NDArray[Any]) -> memoryview:
+def raw_bytes(array: NDArray[Any]) -> memoryview:
+    """The array's bytes in row-major order."""
     return np.ascontiguousarray(array).reshape(-1).view(np.uint8).data
 
 
@@ -113,17 +117,18 @@ class _Key:
 
 def _pack(path: str, leaf: Any) -> Any:
     if isinstance(leaf, jax.Array) and jnp.issubdtype(leaf.dtype, jax.dtypes.prng_key):
-        return _Key(_local_copy(path, jax.random.key_data(leaf)), jax.random.key_impl(leaf))
-    return _local_copy(path, leaf)
+        return _Key(local_copy(path, jax.random.key_data(leaf)), jax.random.key_impl(leaf))
+    return local_copy(path, leaf)
 
 
-def _local_copy(path: str, leaf: Any) -> Any:
+def local_copy(path: str, leaf: Any) -> Any:
+    """`leaf` as this process alone can read it."""
     if not isinstance(leaf, jax.Array) or leaf.is_fully_addressable:
         return leaf
     if not leaf.is_fully_replicated:
         raise ValueError(
             f"The array at tree{path} is sharded across processes, so no rank holds it whole. "
-            "Broadcast it before sharding it."
+            "Pass it before sharding it, or pass this rank's part."
         )
     return leaf.addressable_data(0)
 

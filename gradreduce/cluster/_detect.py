@@ -1,20 +1,12 @@
-"""Finds this process's place in a job from its arguments, our launcher, Open MPI or Slurm."""
+"""Finds this process's place in a job from its arguments or its launcher's variables."""
 
-import contextlib
 import dataclasses
-import json
 import operator
 import os
 import re
-import secrets
-import stat
-import tempfile
-import time
-import zlib
 from collections.abc import Iterator
-from pathlib import Path
 
-from gradreduce.cluster import _network, _variables
+from gradreduce.cluster import _variables
 
 
 @dataclasses.dataclass(frozen=True)
@@ -29,11 +21,127 @@ class Place:
 
 # Size, rank and local rank. Innermost first: each launcher may be started by those after it.
 # Slurm's are those of a step, because a batch script also sees SLURM_NTASKS, yet runs once.
-_LAUNCHER_VARIABLES = {
+_LAUNCHERS = {
     "gradreduce": (_variables.SIZE, _variables.RANK, _variables.LOCAL_RANK),
+    "torchrun": ("WORLD_SIZE", "RANK", "LOCAL_RANK"),
+    "jax": ("JAX_NUM_PROCESSES", "JAX_PROCESS_ID", ""),
+    "jaxjob": ("NUM_PROCESSES", "PROCESS_ID", ""),
     "mpirun": ("OMPI_COMM_WORLD_SIZE", "OMPI_COMM_WORLD_RANK", "OMPI_COMM_WORLD_LOCAL_RANK"),
+    "horovodrun": ("HOROVOD_SIZE", "HOROVOD_RANK", "HOROVOD_LOCAL_RANK"),
+    "mvapich": ("MV2_COMM_WORLD_SIZE", "MV2_COMM_WORLD_RANK", "MV2_COMM_WORLD_LOCAL_RANK"),
+    "mpiexec": ("PMI_SIZE", "PMI_RANK", "MPI_LOCALRANKID"),
+    "jsrun": ("JSM_NAMESPACE_SIZE", "JSM_NAMESPACE_RANK", "JSM_NAMESPACE_LOCAL_RANK"),
+    "flux": ("FLUX_JOB_SIZE", "FLUX_TASK_RANK", "FLUX_TASK_LOCAL_ID"),
     "srun": ("SLURM_STEP_NUM_TASKS", "SLURM_PROCID", "SLURM_LOCALID"),
+    "nodes": ("NNODES", "NODE_RANK", ""),
+    "kubeflow": ("PET_NNODES", "PET_NODE_RANK", ""),
+    "skypilot": ("SKYPILOT_NUM_NODES", "SKYPILOT_NODE_RANK", ""),
+    "aws batch": ("AWS_BATCH_JOB_NUM_NODES", "AWS_BATCH_JOB_NODE_INDEX", ""),
 }
+# Scripts export these by hand too, often before the launcher that starts the processes.
+_EXPORTED = ("torchrun", "jax", "jaxjob", "nodes", "kubeflow")
+# These start the processes themselves, and need no further variables to find rank 0.
+_STARTERS = ("gradreduce", "mpirun", "srun")
+# Kubernetes numbers the pods of a JobSet, but the manifest must say how many there are.
+_JOBSET_SIZES = ("JAX_NUM_PROCESSES", "JAX_PROCESS_COUNT", "NUM_PROCESSES", "WORLD_SIZE", "NNODES")
+_TPU_HOSTS = ("TPU_PROCESS_ADDRESSES", "TPU_WORKER_HOSTNAMES")
+_UNKNOWN_RANK = -1
+# What shows that there are other processes without telling the whole place: each with the value
+# that it has in a process that is alone.
+_SIGNS_OF_OTHERS = {
+    **dict.fromkeys(("WORLD_SIZE", "JAX_NUM_PROCESSES", "JAX_PROCESS_COUNT", "PMI_SIZE"), 1),
+    **dict.fromkeys(("OMPI_COMM_WORLD_SIZE", "PET_NNODES", "PALS_LOCAL_SIZE", "SM_HOST_COUNT"), 1),
+    **dict.fromkeys(("RANK", "JAX_PROCESS_ID", "PMI_RANK", "PMIX_RANK", "PALS_RANKID"), 0),
+    **dict.fromkeys(("ALPS_APP_PE", "JOB_COMPLETION_INDEX"), 0),
+}
+
+
+def launched_place() -> Place | None:
+    """The place that the innermost launcher gives this process, if any does."""
+    places = [*filter(None, [*map(_place_under, _LAUNCHERS), _jobset_place(), _tpu_place()])]
+    for place in places:
+        if _is_final(place):
+            return place
+        # Variables that were exported outside, or that a launcher such as srun sets for MPI's sake.
+        later = [p for p in places[places.index(place) + 1 :] if p.launcher not in _EXPORTED]
+        gives_way = place.launcher in (*_EXPORTED, "mpiexec") and any(
+            other.size > place.size or (other.size == place.size and other.launcher in _STARTERS)
+            for other in later
+        )
+        if place.size > 1 and not gives_way:
+            return place
+    return places[0] if places else None
+
+
+def _place_under(launcher: str) -> Place | None:
+    names = _LAUNCHERS[launcher]
+    if launcher == "srun" and not os.getenv(names[0]) and "SLURM_STEP_NODELIST" in os.environ:
+        names = ("SLURM_NTASKS", *names[1:])
+    if not os.getenv(names[0]) or not (os.getenv(names[1]) or launcher in _STARTERS):
+        return None
+    if ":" in os.environ[names[0]]:  # torchrun's MIN:MAX, which is no size.
+        return None
+    size, rank, local_rank = map(_variables.integer, names)
+    assert size is not None
+    if rank is None and size > 1:
+        return Place(_UNKNOWN_RANK, size, None, launcher)
+    return Place(rank or 0, size, local_rank, launcher)
+
+
+def _is_final(place: Place) -> bool:
+    """Whether the user ran a launcher for this very command, whose word stands even at size 1."""
+    is_torchrun = place.launcher == "torchrun" and "TORCHELASTIC_RUN_ID" in os.environ
+    return is_torchrun or place.launcher in ("gradreduce", "mpirun")
+
+
+def _jobset_place() -> Place | None:
+    index = _variables.integer("JOB_COMPLETION_INDEX")
+    size = None if index is None else next(filter(None, map(_variables.integer, _JOBSET_SIZES)), 0)
+    if index is None or not size:
+        return None
+    job, each = map(_variables.integer, ("JOB_INDEX", "PROCESSES_IN_JOB"))
+    return Place((job or 0) * (each or 0) + index, size, None, "jobset")
+
+
+def tpu_hosts() -> list[str]:
+    """The hosts of this slice of a TPU pod, where variables name them."""
+    if os.getenv("TPU_PROCESS_BOUNDS") == "1,1,1":  # One host's chips alone, on purpose.
+        return []
+    hosts = next(filter(None, map(os.getenv, _TPU_HOSTS)), "")
+    return [host.partition(":")[0] for host in hosts.split(",") if host]
+
+
+def _tpu_place() -> Place | None:
+    hosts = len(tpu_hosts())
+    names = ("TPU_WORKER_ID", "MEGASCALE_NUM_SLICES", "MEGASCALE_SLICE_ID")
+    worker, slices, slice_id = map(_variables.integer, names)
+    if not hosts or worker is None:
+        return None
+    return Place((slice_id or 0) * hosts + worker, (slices or 1) * hosts, None, "tpu")
+
+
+def _signs_of_others() -> Iterator[str]:
+    for name, alone in _SIGNS_OF_OTHERS.items():
+        if any(int(number) > alone for number in re.findall(r"\d+", os.getenv(name, ""))):
+            yield name
+    in_a_set = ("JOBSET_NAME", "JAX_COORDINATOR_ADDRESS", "COORDINATOR_ADDRESS", "MASTER_ADDR")
+    if "JOB_COMPLETION_INDEX" in os.environ and any(map(os.getenv, in_a_set)):
+        yield "JOB_COMPLETION_INDEX"
+    lists = ("SM_HOSTS", *(_TPU_HOSTS if tpu_hosts() else ()))
+    yield from (name for name in lists if "," in os.getenv(name, ""))
+    for name in ("TF_CONFIG", "CLUSTER_SPEC"):
+        if len(re.findall(r':\d+"', os.getenv(name, ""))) > 1:  # Each task's "host:port".
+            yield name
+
+
+def _refuse_unknown_launcher() -> None:
+    if name := next(_signs_of_others(), None):
+        raise ValueError(
+            f"{name}={os.environ[name]:.60} shows that this is one of several processes, but not "
+            f"how to join them. Set {_variables.SIZE}, {_variables.RANK} and "
+            f"{_variables.COORDINATOR}=host:port for every process, or pass them to gr.init(). "
+            "If it is meant to run alone, call gr.init(num_processes=1)."
+        )
 
 
 def find_place(address: str | None, size: int | None, rank: int | None) -> Place:
@@ -41,16 +149,14 @@ def find_place(address: str | None, size: int | None, rank: int | None) -> Place
     if size == 1 and rank is None:
         rank = 0
     launcher = local_rank = None
-    for name, variables in _LAUNCHER_VARIABLES.items():
-        found_size, found_rank, found_local_rank = map(_variables.integer, variables)
-        if name == "srun" and found_size is None and "SLURM_STEP_NODELIST" in os.environ:
-            found_size = _variables.integer("SLURM_NTASKS")
-        if found_size is not None:
-            size = found_size if size is None else size
-            rank = found_rank if rank is None else rank
-            if (size, rank) == (found_size, found_rank):
-                launcher, local_rank = name, found_local_rank
-            break
+    found = None if size == 1 else launched_place()
+    if size is None and (found is None or (found.size == 1 and not _is_final(found))):
+        _refuse_unknown_launcher()
+    if found is not None:
+        size = found.size if size is None else size
+        rank = found.rank if rank is None and found.rank != _UNKNOWN_RANK else rank
+        if (size, rank) == (found.size, found.rank):
+            launcher, local_rank = found.launcher, found.local_rank
     if rank is None and size is None and address is None:
         return Place(rank=0, size=1)
     if size is None or rank is None:
@@ -68,97 +174,3 @@ def find_place(address: str | None, size: int | None, rank: int | None) -> Place
     if not 0 <= rank < size:
         raise ValueError(f"process_id must be at least 0 and below {size=}, not {rank}.")
     return Place(rank, size, local_rank, launcher)
-
-
-@contextlib.contextmanager
-def meeting_point(
-    place: Place, address: str | None, timeout: float
-) -> Iterator[tuple[str, str | None]]:
-    """Yields rank 0's address, and the job's secret if one was made. Join within the block."""
-    address = address or os.environ.get(_variables.COORDINATOR)
-    if address:
-        yield address, None
-    elif place.launcher == "srun":
-        yield _slurm_address(), None
-    elif place.launcher != "mpirun":
-        raise _no_address()
-    elif _variables.integer("OMPI_COMM_WORLD_LOCAL_SIZE") != place.size:
-        yield _open_mpi_address(), None
-    elif place.rank == 0:
-        yield from _publish(_open_mpi_file())
-    else:
-        yield _await_publication(_open_mpi_file(), timeout)
-
-
-def _no_address() -> ValueError:
-    return ValueError(
-        "gr.init() cannot tell where rank 0 runs. Pass coordinator_address='host:port', or set "
-        f"{_variables.COORDINATOR}=host:port for every rank (with mpirun, by -x)."
-    )
-
-
-def _port_for(job_name: str) -> int:
-    """A port that all ranks can work out, above those that Linux hands out by itself."""
-    return 61000 + zlib.crc32(job_name.encode()) % (65536 - 61000)
-
-
-def first_slurm_host(node_list: str) -> str:
-    """The first host of a list such as "rack[1-2]-n[07,09],login"."""
-    return re.sub(r"\[(\w+)[^\]]*\]", r"\1", node_list).split(",")[0]
-
-
-def _slurm_address() -> str:
-    nodes = os.environ.get("SLURM_STEP_NODELIST")
-    if not nodes:
-        raise _no_address()
-    one_machine = _variables.integer("SLURM_STEP_NUM_NODES") == 1
-    step = f"{os.environ.get('SLURM_JOB_ID')}.{os.environ.get('SLURM_STEP_ID')}"
-    host = _network.LOOPBACK if one_machine else first_slurm_host(nodes)
-    return _network.join_address(host, _port_for(step))
-
-
-def _open_mpi_address() -> str:
-    """Open MPI 4 tells where mpirun runs, which is where it puts rank 0 unless told otherwise."""
-    uri = os.environ.get("OMPI_MCA_orte_hnp_uri", "")  # noqa: SIM112
-    found = re.search(r"tcp://([^,:]+)|tcp6://\[([^,\]]+)", uri)
-    if found is None:
-        raise _no_address()
-    return _network.join_address(found[1] or found[2], _port_for(uri))
-
-
-def _open_mpi_file() -> Path:
-    """A file in the directory that mpirun makes for one job and removes after it."""
-    directory, job = os.environ.get("PMIX_SERVER_TMPDIR"), os.environ.get("PMIX_NAMESPACE")
-    if not directory or not job:
-        raise _no_address()
-    return Path(directory, f"gradreduce-{job}.json")
-
-
-def _publish(path: Path) -> Iterator[tuple[str, str]]:
-    with _network.reserved_loopback_address() as address:
-        secret = secrets.token_hex(32)
-        descriptor, draft = tempfile.mkstemp(dir=path.parent)  # Only its owner can read it.
-        with open(descriptor, "w") as file:
-            json.dump([address, secret], file)
-        os.replace(draft, path)
-        try:
-            yield address, secret
-        finally:
-            path.unlink(missing_ok=True)
-
-
-def _await_publication(path: Path, timeout: float) -> tuple[str, str]:
-    deadline = time.monotonic() + timeout
-    while not path.exists():
-        if time.monotonic() > deadline:
-            raise TimeoutError(f"rank 0 did not call gr.init() within {timeout:g} s.")
-        time.sleep(0.02)
-    with open(os.open(path, os.O_RDONLY | os.O_NOFOLLOW)) as file:
-        status = os.fstat(file.fileno())
-        if status.st_uid != os.getuid() or status.st_mode & (stat.S_IRWXG | stat.S_IRWXO):
-            raise PermissionError(
-                f"{path} is not private to this user, so the secret in it cannot be trusted. "
-                f"Set {_variables.COORDINATOR} and {_variables.SECRET} yourself."
-            )
-        address, secret = json.load(file)
-    return address, secret

@@ -3,17 +3,21 @@
 import contextlib
 import ctypes
 import importlib.util
+import itertools
 import math
 import os
 import platform
 from collections.abc import Iterator
 from pathlib import Path
+from typing import NamedTuple
 
 import jax
 import numpy as np
 
+from gradreduce.cluster._failure import name_ranks
 from gradreduce.core import jax_private
 
+_GPU_VARIABLES = ("CUDA_VISIBLE_DEVICES", "HIP_VISIBLE_DEVICES", "ROCR_VISIBLE_DEVICES")
 _GPU_OPTIONS = ("jax_cuda_visible_devices", "jax_rocm_visible_devices")
 _TIMEOUT_FLAG = "--xla_cpu_collective_timeout_seconds"
 # From glibc's malloc.h.
@@ -66,8 +70,8 @@ def keep_freed_memory() -> None:
     mallopt(_M_ARENA_MAX, 1)
 
 
-def start(interface: str | None, address: str | None, timeout: float) -> None:
-    """Starts the devices so that CPU collectives cannot hang. Accelerators need none of this."""
+def start(interface: str | None, address: str | None, timeout: float) -> bool:
+    """Starts the devices, and returns whether they are CPUs. Accelerators are left as they are."""
     flags = os.environ.get("XLA_FLAGS", "")
     # A value that is no flag names a file of flags, to which nothing can be appended.
     if will_run_on_cpu() and _TIMEOUT_FLAG not in flags and flags.strip()[:1] in ("", "-"):
@@ -76,38 +80,64 @@ def start(interface: str | None, address: str | None, timeout: float) -> None:
     if interface or address:
         jax_private.bind_gloo(interface, address, around=new_threads_do_not_preempt)
     if jax.default_backend() != "cpu":
-        return
+        return False
     # Source locations are compiled into programs, and Gloo deadlocks when ranks' programs differ.
     if "JAX_TRACEBACK_IN_LOCATIONS_LIMIT" not in os.environ:
         jax.config.update("jax_traceback_in_locations_limit", 0)
     # Gloo connects at the first collective and waits only 30 s, so run one while all are here.
     ones = np.ones(jax.local_device_count(), np.float32)
     jax.pmap(lambda x: jax.lax.psum(x, "devices"), "devices")(ones).block_until_ready()
+    return True
 
 
-def take_gpus(local_rank: int, local_size: int) -> None:
-    """Hides the other ranks' GPUs from JAX."""
-    if share := gpu_share(local_rank, local_size):
+class GpuView(NamedTuple):
+    """What a rank sees of its machine's GPUs."""
+
+    machine: str
+    enclosure: str  # A scheduler may give each task GPUs of its own, and number them all from 0.
+    gpus: list[str] | None  # None if that cannot be told.
+    has_chosen: bool = False
+
+
+def gpu_view(machine: str) -> GpuView:
+    """This rank's."""
+    nodes = [node for node in Path("/dev").glob("nvidia[0-9]*") if os.access(node, os.R_OK)]
+    gpus = sorted(node.name for node in nodes) or None
+    task = os.getenv("SLURM_PROCID") if os.getenv("SLURM_GPUS_PER_TASK") else None
+    enclosure = f"{gpus} {task}"
+    listed = next((os.environ[name] for name in _GPU_VARIABLES if name in os.environ), None)
+    if listed is not None:
+        entries = [entry.strip() for entry in listed.split(",")]
+        gpus = list(itertools.takewhile(lambda e: e not in ("", "-1", "NoDevFiles"), entries))
+    has_chosen = any(jax.config.values[option] != "all" for option in _GPU_OPTIONS)
+    return GpuView(machine, enclosure, gpus, has_chosen or bool(os.getenv("JAX_LOCAL_DEVICE_IDS")))
+
+
+def take_gpus(rank: int, views: list[GpuView]) -> None:
+    """Hides from JAX the GPUs that go to other ranks."""
+    if share := gpu_share(rank, views):
         for option in _GPU_OPTIONS:
             jax.config.update(option, ",".join(map(str, share)))
 
 
-def gpu_share(local_rank: int, local_size: int) -> list[int] | None:
-    """This rank's GPUs, numbered among the visible ones, or None to leave JAX's choice alone."""
-    is_chosen = any(jax.config.values[option] != "all" for option in _GPU_OPTIONS)
-    is_chosen |= any(os.getenv(name) for name in ("JAX_LOCAL_DEVICE_IDS", "SLURM_GPUS_PER_TASK"))
-    if local_size == 1 or is_chosen:
+def gpu_share(rank: int, views: list[GpuView]) -> list[int] | None:
+    """This rank's equal share of the GPUs that others see too, by their number among its own."""
+    own = views[rank]
+    if own.has_chosen or own.gpus == []:
         return None
-    count = _visible_gpu_count()
-    if count is None:
-        return [local_rank]  # JAX's own rule under a launcher. It means nothing to a CPU.
-    # With fewer GPUs than ranks, the scheduler has already given each rank its own.
-    each = count // local_size
-    return list(range(local_rank * each, (local_rank + 1) * each)) or None
-
-
-def _visible_gpu_count() -> int | None:
-    for name in ("CUDA_VISIBLE_DEVICES", "HIP_VISIBLE_DEVICES", "ROCR_VISIBLE_DEVICES"):
-        if name in os.environ:
-            return len([entry for entry in os.environ[name].split(",") if entry.strip()])
-    return len(list(Path("/dev").glob("nvidia[0-9]*"))) or None
+    seen = [(view.machine, view.enclosure, sorted(view.gpus or ())) for view in views]
+    sharers = [other for other, theirs in enumerate(seen) if theirs == seen[rank]]
+    if len(sharers) == 1:
+        return None
+    index = sharers.index(rank)
+    if own.gpus is None:
+        return [index]  # JAX's own rule under a launcher. It means nothing to a CPU.
+    each = len(own.gpus) // len(sharers)
+    if each == 0 and not will_run_on_cpu():
+        raise RuntimeError(
+            f"On {own.machine}, {name_ranks(sharers)} see only {len(own.gpus)} GPU(s) between "
+            "them. Start at most one rank a GPU, or run on the CPU with JAX_PLATFORMS=cpu. To "
+            "share a GPU on purpose, set JAX_LOCAL_DEVICE_IDS for each rank."
+        )
+    order = views[sharers[0]].gpus or []
+    return sorted(map(own.gpus.index, order[index * each : (index + 1) * each])) or None

@@ -11,14 +11,15 @@ from types import TracebackType
 
 import jax
 
-from gradreduce.cluster._job import Job
-from gradreduce.cluster._lifeline import Failure, Lifeline
+from gradreduce.cluster._failure import Failure, OutOfStepError
+from gradreduce.cluster._lifeline import Lifeline
+from gradreduce.cluster._store import Store
 
 # Hears of the `SystemExit` that ends the program, which neither excepthook nor atexit does.
 on_system_exit: Callable[[object], None] | None = None
 
 
-def install_exit_hooks(job: Job, lifeline: Lifeline) -> None:
+def install_exit_hooks(store: Store, lifeline: Lifeline) -> None:
     """Makes an uncaught exception or a non-zero `sys.exit` end the whole job at once."""
     global on_system_exit
     pid = os.getpid()
@@ -40,7 +41,7 @@ def install_exit_hooks(job: Job, lifeline: Lifeline) -> None:
     def announce_exception(error: BaseException) -> None:
         if isinstance(error, jax.errors.JaxRuntimeError) or "Gloo" in str(error):
             time.sleep(0.2)  # If a rank's death caused this, let the lifeline name that rank.
-        lifeline.announce(_failure_of(job.rank, error))
+        lifeline.announce(_failure_of(lifeline.rank, error))
 
     def announce_exit(code: object) -> None:
         nonlocal exited_on_purpose
@@ -48,7 +49,9 @@ def install_exit_hooks(job: Job, lifeline: Lifeline) -> None:
         status = (code & 0xFF) if isinstance(code, int) else int(code is not None)
         if status and is_rank_process():
             reason = "" if isinstance(code, int) else f": {str(code)[:500]}"
-            lifeline.announce(Failure(job.rank, f"exited with status {status}{reason}", status))
+            lifeline.announce(
+                Failure(lifeline.rank, f"exited with status {status}{reason}", status)
+            )
 
     def on_exit() -> None:
         if os.getpid() != pid:
@@ -56,10 +59,11 @@ def install_exit_hooks(job: Job, lifeline: Lifeline) -> None:
         # Python keeps the uncaught exception here even if the script has replaced our hook.
         uncaught = getattr(sys, "last_value", None)
         if uncaught is not None and not exited_on_purpose and is_rank_process():
-            lifeline.announce(_failure_of(job.rank, uncaught))
+            lifeline.announce(_failure_of(lifeline.rank, uncaught))
         if lifeline.failure is None and jax.distributed.is_initialized():
             try:
-                job.store.finish()
+                if failure := store.finish():
+                    lifeline.follow(failure)
             except (Exception, KeyboardInterrupt) as error:
                 print(f"gradreduce: {error}", file=sys.stderr)
                 announce_exception(error)
@@ -90,6 +94,8 @@ def _monitor_system_exit(callback: Callable[[object], None]) -> None:
 
 
 def _failure_of(rank: int, error: BaseException) -> Failure:
+    if isinstance(error, OutOfStepError) and isinstance(error.args[0], Failure):
+        return error.args[0]
     summary = str(error).strip().partition("\n")[0][:500]
     cause = f"raised {type(error).__name__}" + (f": {summary}" if summary else "")
     return Failure(rank, cause, 128 + signal.SIGINT if isinstance(error, KeyboardInterrupt) else 1)

@@ -1,4 +1,4 @@
-"""Addresses, ports, and the JSON lines that ranks send each other outside JAX."""
+"""Addresses, ports, and the JSON lines that ranks and launchers exchange outside JAX."""
 
 import contextlib
 import errno
@@ -6,6 +6,7 @@ import ipaddress
 import json
 import socket
 import sys
+import time
 from collections.abc import Iterator
 from typing import Any
 
@@ -69,15 +70,36 @@ def listen(host: str, port: int) -> socket.socket:
 
 
 @contextlib.contextmanager
-def reserved_loopback_address() -> Iterator[str]:
-    """A free address on which rank 0 can listen, and which the system gives to nobody else."""
-    with socket.socket() as holder:
+def reserved_port(host: str) -> Iterator[int]:
+    """A free port for `listen(host, port)`, which the system gives to nobody else meanwhile."""
+    host = listening_host(host)
+    with socket.socket(socket.AF_INET6 if ":" in host else socket.AF_INET) as holder:
         holder.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
-        holder.bind((LOOPBACK, 0))
-        address = join_address(*holder.getsockname())
+        holder.bind((host, 0))
+        port = holder.getsockname()[1]
         if sys.platform != "linux":  # Elsewhere a bound socket keeps rank 0 out too.
             holder.close()
-        yield address
+        yield port
+
+
+@contextlib.contextmanager
+def reserved_loopback_address() -> Iterator[str]:
+    """A `reserved_port` on loopback, as "host:port"."""
+    with reserved_port(LOOPBACK) as port:
+        yield join_address(LOOPBACK, port)
+
+
+class WakingClock:
+    """Counts seconds, less those in which the process was suspended. Read it every second."""
+
+    def __init__(self) -> None:
+        self._seconds = 0.0
+        self._last_read = time.monotonic()
+
+    def __call__(self) -> float:
+        before, self._last_read = self._last_read, time.monotonic()
+        self._seconds += min(self._last_read - before, 2.0)
+        return self._seconds
 
 
 class Link:

@@ -16,7 +16,10 @@ T = TypeVar("T")
 
 
 def barrier() -> None:
-    """Waits until every process has called it. A timeout names those that have not."""
+    """Waits until every process has called it. A timeout names those that have not.
+
+    >>> gr.barrier()
+    """
     current_job().allgather("barrier()", bytes)
 
 
@@ -27,6 +30,9 @@ def broadcast_object(obj: T, root_rank: int = 0, name: str | None = None) -> T:
         obj: Anything that cloudpickle can pickle. It is ignored off the root, so pass None there.
         root_rank: The process that sends.
         name: A label that must be the same on all ranks and that appears in errors.
+
+    >>> gr.broadcast_object({"rate": 0.1} if gr.rank() == 0 else None)
+    {'rate': 0.1}
     """
     job = current_job()
     root_rank = checked_root(job, root_rank)
@@ -40,6 +46,9 @@ def allgather_object(obj: T, name: str | None = None) -> list[T]:
     Args:
         obj: Anything that cloudpickle can pickle. Size and type may differ by rank.
         name: A label that must be the same on all ranks and that appears in errors.
+
+    >>> gr.allgather_object(f"rank {gr.rank()}")
+    ['rank 0']
     """
     job = current_job()
     if job.size == 1:

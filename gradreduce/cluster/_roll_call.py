@@ -9,7 +9,7 @@ import socket
 import time
 from typing import Any
 
-from gradreduce.cluster._lifeline import name_ranks
+from gradreduce.cluster._failure import name_ranks
 from gradreduce.cluster._network import Link, Links, is_loopback, join_address, listen
 
 _ERRORS = {error.__name__: error for error in (TimeoutError, ValueError)}

@@ -5,12 +5,12 @@ import hmac
 import json
 import secrets
 import threading
-import time
 from collections.abc import Callable
 from typing import Any
 
-from gradreduce.cluster import _variables
-from gradreduce.cluster._lifeline import name_ranks
+from gradreduce.cluster import _progress, _variables
+from gradreduce.cluster._failure import SAME_CALLS, Failure, OutOfStepError, name_ranks
+from gradreduce.cluster._network import WakingClock
 from gradreduce.core import jax_private
 
 _FINISH = "gradreduce/finish"
@@ -52,7 +52,12 @@ class Store:
         except Exception as error:
             payload, cause = b"", error
             problem = f"cannot pickle its data: {type(error).__name__}: {error}"
-        header = {"call": call, "problem": problem, "bytes": len(payload)}
+        header = {
+            "call": call,
+            "problem": problem,
+            "bytes": len(payload),
+            "steps": _progress.own.steps,
+        }
         own_line = json.dumps({**header, "nonce": secrets.token_hex(16)}).encode()
 
         with self._lock:
@@ -70,9 +75,12 @@ class Store:
                 self._round(b"", call)  # Clears the last piece from the store.
         return payloads
 
-    def finish(self) -> None:
-        """Marks this rank's program as over, and waits until every rank's is."""
-        self._meet(_FINISH, b"", "finish")
+    def finish(self) -> Failure | None:
+        """Waits until every rank's program is over, and names one that took too few steps."""
+        with _progress.waiting_in(_progress.END):
+            self._meet(_FINISH, str(_progress.own.steps).encode(), _progress.END)
+        # Steps are dispatched without waiting, so a rank can get here with some that cannot end.
+        return _least_steps({rank: (int(n), _progress.END) for rank, n in _posts(_FINISH).items()})
 
     def _gather_rest(
         self, call: str, own: Payload, starts: list[bytes], lengths: list[int]
@@ -110,31 +118,35 @@ class Store:
             )
         self._unfinished_call = call
         directory = f"gradreduce/round/{self._rounds}"
-        self._meet(directory, value, f"call {call}")
-        values = jax_private.store_list(f"{directory}/values")
+        with _progress.waiting_in(call):
+            self._meet(directory, value, call)
+        values = _posts(directory)
         self._rounds, self._unfinished_call = self._rounds + 1, None
-        return [values[str(rank)] for rank in range(self._size)]
+        return [values[rank] for rank in range(self._size)]
 
-    def _meet(self, directory: str, value: bytes, action: str) -> None:
+    def _meet(self, directory: str, value: bytes, call: str) -> None:
         """Posts `value` and waits for the others'. The last rank to post releases the rest."""
         jax_private.store_put(f"{directory}/values/{self._rank}", value)
         if jax_private.store_increment(f"{directory}/count") == self._size:
             # Whoever has posted here has read the round before.
             jax_private.store_delete(f"gradreduce/round/{self._rounds - 1}")
             return jax_private.store_put(f"{directory}/complete", b"")
-        waited, start = 0.0, time.monotonic()
+        action = "finish" if directory == _FINISH else f"call {call}"
+        clock = WakingClock()
         while not jax_private.store_wait(f"{directory}/complete", _SLICE_SECONDS):
-            # A slice counts for little more than its length if the job was suspended during it.
-            waited += min(time.monotonic() - start, 2 * _SLICE_SECONDS)
-            start = time.monotonic()
-            finished = _posted(_FINISH) if directory != _FINISH else set()
+            waited = clock()
+            finished = _posts(_FINISH) if directory != _FINISH else {}
             if not finished and waited < self.timeout:
                 continue
-            missing = set(range(self._size)) - _posted(directory)
-            if missing & finished:
+            missing = set(range(self._size)) - _posts(directory).keys()
+            if gone := missing & finished.keys():
+                steps = _progress.own.steps
+                if ahead := [rank for rank in gone if int(finished[rank]) > steps]:
+                    failure = _progress.stepped_too_little(self._rank, call, steps, ahead)
+                    raise OutOfStepError(failure)
                 raise TimeoutError(
-                    f"{name_ranks(missing & finished)} reached the end of the program and will "
-                    f"never {action}. Every rank must make the same calls in the same order."
+                    f"{name_ranks(gone)} reached the end of the program and will never {action}. "
+                    f"{SAME_CALLS} {_progress.SAME_LENGTHS}"
                 )
             if missing and waited >= self.timeout:
                 raise TimeoutError(
@@ -143,8 +155,16 @@ class Store:
                 )
 
 
-def _posted(directory: str) -> set[int]:
-    return {int(rank) for rank in jax_private.store_list(f"{directory}/values")}
+def _posts(directory: str) -> dict[int, bytes]:
+    return {int(rank): post for rank, post in jax_private.store_list(f"{directory}/values").items()}
+
+
+def _least_steps(calls: dict[int, tuple[int, str]]) -> Failure | None:
+    """The rank that made its call after fewer steps than others did, if there is one."""
+    rank = min(calls, key=lambda rank: (calls[rank][0], rank))
+    steps, call = calls[rank]
+    ahead = [other for other, (count, _) in calls.items() if count > steps]
+    return _progress.stepped_too_little(rank, call, steps, ahead) if ahead else None
 
 
 def _check_headers(headers: list[dict[str, Any]], cause: Exception | None) -> None:
@@ -152,11 +172,10 @@ def _check_headers(headers: list[dict[str, Any]], cause: Exception | None) -> No
     for rank, header in enumerate(headers):
         callers.setdefault(header["call"], []).append(rank)
     if len(callers) > 1:
+        if failure := _least_steps({r: (h["steps"], h["call"]) for r, h in enumerate(headers)}):
+            raise OutOfStepError(failure)
         sides = "; ".join(f"{name_ranks(ranks)} called {call}" for call, ranks in callers.items())
-        raise RuntimeError(
-            f"The ranks called different collectives: {sides}. Every rank must make the same "
-            "calls in the same order."
-        )
+        raise RuntimeError(f"The ranks called different collectives: {sides}. {SAME_CALLS}")
     for rank, header in enumerate(headers):
         if header["problem"] is not None:
             raise RuntimeError(f"In {header['call']}, rank {rank} {header['problem']}") from cause

@@ -1,11 +1,15 @@
 """Every use of private JAX API in gradreduce."""
 
 import contextlib
+import datetime
+import sys
+import traceback
 from collections.abc import Callable, Iterator
+from types import FrameType
 from typing import Any
 
 import jax
-from jax._src import distributed, xla_bridge
+from jax._src import cloud_tpu_init, distributed, xla_bridge
 from jax._src.interpreters.batching import BatchTracer
 from jax._src.interpreters.partial_eval import DynamicJaxprTracer
 from jaxlib import _jax
@@ -14,6 +18,17 @@ from jaxlib import _jax
 def process_id_and_count() -> tuple[int, int]:
     """Like `jax.process_index` and `jax.process_count`, but starts no backend."""
     return distributed.global_state.process_id, distributed.global_state.num_processes
+
+
+def coordinator_address() -> str:
+    """The "host:port" that `jax.distributed.initialize` was given or found."""
+    return str(distributed.global_state.coordinator_address)
+
+
+def will_run_on_tpu() -> bool:
+    """Whether this machine has TPU chips and JAX may use them. It starts no backend."""
+    platforms = jax.config.values["jax_platforms"] or "tpu"
+    return cloud_tpu_init.running_in_cloud_tpu_vm and platforms.startswith("tpu")
 
 
 def backend_has_started() -> bool:
@@ -92,6 +107,45 @@ def store_list(directory: str) -> dict[str, bytes]:
 def store_delete(directory: str) -> None:
     """Deletes a directory with everything in it."""
     _client().key_value_delete(directory)
+
+
+def intercept_preemption_queries(has_notice: Callable[[], bool]) -> None:
+    """Calls `has_notice` whenever JAX's pre-emption service is asked, and passes a notice on."""
+    service = distributed.global_state.preemption_sync_manager
+    if service is not None:
+        distributed.global_state.preemption_sync_manager = _Intercepted(service, has_notice)
+
+
+class _Intercepted:
+    def __init__(self, service: Any, has_notice: Callable[[], bool]) -> None:
+        self._service, self._has_notice, self._has_told = service, has_notice, False
+        self.shutdown = service.shutdown
+
+    def reached_sync_point(self, step: int) -> bool:
+        if self._has_notice() and not self._has_told:
+            self._has_told = True
+            # What the service's own signal handler writes: the time at which the process will die.
+            now = datetime.datetime.now(datetime.UTC).isoformat()
+            _client().key_value_set("RECEIVED_PREEMPTION_NOTICE", now, allow_overwrite=True)
+        return bool(self._service.reached_sync_point(step))
+
+
+def is_jitted(function: object) -> bool:
+    """Whether `function` came from `jax.jit`."""
+    return isinstance(function, _jax.PjitFunction)
+
+
+def runs_a_program(frame: FrameType) -> bool:
+    """Whether a thread whose innermost frame is `frame` is in a compiled program."""
+    modules = ("jax._src.pmap", "jax._src.interpreters.pxla", "jax._src.stages")
+    return frame.f_globals.get("__name__") in (*modules, "jax.experimental.multihost_utils")
+
+
+def is_in_host_callback() -> bool:
+    """Whether a compiled program has called back into Python, on any thread."""
+    stacks = map(traceback.walk_stack, sys._current_frames().values())
+    modules = {frame.f_globals.get("__name__") for stack in stacks for frame, _ in stack}
+    return bool(modules & {"jax._src.callback", "jax._src.debugging"})
 
 
 def traced_origin(x: Any) -> tuple[Any, Any]:

@@ -4,8 +4,9 @@ import stat
 
 import pytest
 
-from gradreduce.cluster._detect import Place, find_place, first_slurm_host, meeting_point
-from gradreduce.cluster._devices import gpu_share
+from gradreduce.cluster import _devices
+from gradreduce.cluster._detect import Place, find_place
+from gradreduce.cluster._meeting_point import first_slurm_host, meeting_point
 from gradreduce.cluster._network import split_address
 
 OURS = {"GRADREDUCE_SIZE": 8, "GRADREDUCE_RANK": 5, "GRADREDUCE_LOCAL_RANK": 1}
@@ -19,6 +20,13 @@ SRUN = {
     "SLURM_STEP_NUM_NODES": 3,
     "SLURM_STEP_NODELIST": "gpu[08-10]",
 }
+TORCH = {"WORLD_SIZE": 12, "RANK": 9, "LOCAL_RANK": 1, "MASTER_ADDR": "n0", "MASTER_PORT": 29500}
+TORCHRUN = TORCH | {"TORCHELASTIC_RUN_ID": "none"}
+KUBEFLOW = {"JAX_NUM_PROCESSES": 4, "JAX_PROCESS_ID": 2, "JAX_COORDINATOR_ADDRESS": "n0:6666"}
+JAXJOB = {"NUM_PROCESSES": 2, "PROCESS_ID": 1, "COORDINATOR_ADDRESS": "n0", "COORDINATOR_PORT": 66}
+JOBSET = {"JOB_COMPLETION_INDEX": 1, "JAX_COORDINATOR_ADDRESS": "n0", "JAX_COORDINATOR_PORT": 7}
+POD = {"TPU_WORKER_HOSTNAMES": "t0,t1", "TPU_WORKER_ID": 1}
+SLICES = {"MEGASCALE_NUM_SLICES": 3, "MEGASCALE_SLICE_ID": 2, "MEGASCALE_COORDINATOR_ADDRESS": "s0"}
 
 
 @pytest.fixture
@@ -43,11 +51,75 @@ def address_of(place):
         (SRUN, Place(2, 3, 0, "srun")),
         (SRUN | MPIRUN, Place(3, 4, 1, "mpirun")),
         (SRUN | MPIRUN | OURS, Place(5, 8, 1, "gradreduce")),
+        (SRUN | TORCH, Place(9, 12, 1, "torchrun")),
+        (SRUN | TORCHRUN | {"WORLD_SIZE": 3, "RANK": 0}, Place(0, 3, 1, "torchrun")),
+        (SRUN | TORCHRUN | {"WORLD_SIZE": 1, "RANK": 0}, Place(0, 1, 1, "torchrun")),
+        (SRUN | {"WORLD_SIZE": 3, "RANK": 0}, Place(2, 3, 0, "srun")),  # Exported before srun.
+        (SRUN | {"WORLD_SIZE": 24}, Place(2, 3, 0, "srun")),
+        (SRUN | {"PMI_SIZE": 3, "PMI_RANK": 2}, Place(2, 3, 0, "srun")),
+        (SRUN | {"PMI_SIZE": 6, "PMI_RANK": 5}, Place(5, 6, None, "mpiexec")),
+        (MPIRUN | {"WORLD_SIZE": 1, "RANK": 0}, Place(3, 4, 1, "mpirun")),
+        (POD | {"WORLD_SIZE": 1, "RANK": 0}, Place(1, 2, None, "tpu")),
+        (POD | {"TPU_PROCESS_BOUNDS": "1,1,1"}, Place(0, 1)),
+        ({"JOB_COMPLETION_INDEX": 0, "NUM_PROCESSES": 1}, Place(0, 1, None, "jobset")),
+        ({"NUM_PROCESSES": 8}, Place(0, 1)),
     ],
 )
 def test_the_innermost_launcher_describes_the_job(export, variables, place):
     export(variables)
     assert find_place(None, None, None) == place
+
+
+@pytest.mark.parametrize(
+    ("variables", "rank", "size", "address"),
+    [
+        (TORCH, 9, 12, ("n0", 29500)),
+        (KUBEFLOW, 2, 4, ("n0", 6666)),
+        (JAXJOB, 1, 2, ("n0", 66)),
+        (JOBSET | {"NNODES": 2}, 1, 2, ("n0", 7)),
+        (JOBSET | {"JAX_PROCESS_COUNT": 8, "JOB_INDEX": 1, "PROCESSES_IN_JOB": 4}, 5, 8, ("n0", 7)),
+        (POD, 1, 2, ("t0", 8482)),
+        (POD | SLICES, 5, 6, ("s0", 8482)),
+        (
+            {"FLUX_JOB_SIZE": 2, "FLUX_TASK_RANK": 1, "GRADREDUCE_COORDINATOR": "a:1"},
+            1,
+            2,
+            ("a", 1),
+        ),
+    ],
+)
+def test_other_launchers_describe_the_job(export, variables, rank, size, address):
+    export(variables)
+    place = find_place(None, None, None)
+    assert (place.rank, place.size, address_of(place)) == (rank, size, address)
+
+
+def test_torchruns_own_port_is_left_to_it(export):
+    export(TORCHRUN)
+    host, port = address_of(find_place(None, None, None))
+    assert host == "n0" and port != 29500
+
+
+@pytest.mark.parametrize(
+    "variables",
+    [
+        {"WORLD_SIZE": 2},
+        {"JAX_NUM_PROCESSES": 2},
+        {"PMIX_RANK": 1},
+        {"PET_NNODES": "1:4", "PET_NODE_RANK": 0},
+        {"JOB_COMPLETION_INDEX": 0, "JOBSET_NAME": "train"},
+        {"TPU_WORKER_HOSTNAMES": "t0,t1"},
+        {"SM_HOSTS": '["algo-1","algo-2"]'},
+        {"TF_CONFIG": '{"cluster": {"chief": ["a:2222"], "worker": ["b:2222"]}}'},
+        {"PMI_SIZE": 2, "PMI_RANK": 0},
+        {"HOROVOD_SIZE": 2, "HOROVOD_RANK": 0},
+    ],
+)
+def test_a_job_that_cannot_be_joined_is_refused_with_what_to_set(export, variables):
+    export(variables)
+    with pytest.raises(ValueError, match="GRADREDUCE_COORDINATOR=host:port"):
+        address_of(find_place(None, None, None))
+    assert find_place(None, 1, None) == Place(0, 1)
 
 
 def test_arguments_come_before_the_environment(export):
@@ -112,17 +184,49 @@ def test_a_bad_address_is_refused(address):
         split_address(address)
 
 
+@pytest.fixture
+def gpu_shares(monkeypatch):
+    """Each rank's share on one machine, given each rank's variables."""
+
+    def gpu_shares(*variables):
+        views = []
+        for own in variables:
+            with monkeypatch.context() as patch:
+                for name, value in own.items():
+                    patch.setenv(name, value)
+                views.append(_devices.gpu_view("node0"))
+        return [_devices.gpu_share(rank, views) for rank in range(len(views))]
+
+    return gpu_shares
+
+
 @pytest.mark.parametrize(
-    ("visible", "ranks", "shares"),
+    ("visible", "shares"),
     [
-        ("4,5,6,7", 2, [[0, 1], [2, 3]]),
-        ("0,1,2", 2, [[0], [1]]),
-        ("0,1", 1, [None]),
-        ("3", 2, [None, None]),
+        (["4,5,6,7"] * 2, [[0, 1], [2, 3]]),
+        (["0,1,2"] * 2, [[0], [1]]),
+        (["0,1"], [None]),
+        (["3"] * 2, [None, None]),  # Too few, but these ranks run on the CPU.
+        (["0,1", "2,3"], [None, None]),
+        (["0,1", "2,3", "0,1", "2,3"], [[0], [0], [1], [1]]),
+        (["0,1", "1,0"], [[0], [0]]),
     ],
 )
-def test_gpus_are_shared_equally(export, visible, ranks, shares):
-    export({"CUDA_VISIBLE_DEVICES": visible})
-    assert [gpu_share(rank, ranks) for rank in range(ranks)] == shares
+def test_gpus_are_shared_equally_among_the_ranks_that_see_them(gpu_shares, export, visible, shares):
+    variables = [{"CUDA_VISIBLE_DEVICES": own} for own in visible]
+    assert gpu_shares(*variables) == shares
     export({"JAX_LOCAL_DEVICE_IDS": "1"})
-    assert gpu_share(0, ranks) is None
+    assert gpu_shares(*variables) == [None] * len(shares)
+
+
+def test_a_slurm_tasks_gpus_are_shared_within_that_task(gpu_shares, export):
+    export({"SLURM_GPUS_PER_TASK": 4, "CUDA_VISIBLE_DEVICES": "0,1,2,3"})
+    assert gpu_shares(*[{"SLURM_PROCID": "0"}] * 4) == [[0], [1], [2], [3]]
+    assert gpu_shares({"SLURM_PROCID": "0"}, {"SLURM_PROCID": "1"}) == [None, None]
+
+
+def test_more_ranks_than_gpus_are_refused(gpu_shares, monkeypatch):
+    monkeypatch.setattr(_devices, "will_run_on_cpu", lambda: False)
+    with pytest.raises(RuntimeError, match=r"ranks 0, 1, 2, 3 see only 2 GPU.*LOCAL_DEVICE_IDS"):
+        gpu_shares(*[{"CUDA_VISIBLE_DEVICES": "0,1"}] * 4)
+    assert gpu_shares(*[{"CUDA_VISIBLE_DEVICES": "-1"}] * 2) == [None, None]

@@ -1,14 +1,11 @@
 """Every way in which a rank can fail ends the job, soon, with the rank named."""
 
-import contextlib
 import re
 import signal
 import sys
 
 import jobs
 import pytest
-
-from gradreduce.cluster._network import reserved_loopback_address
 
 TIMEOUT = 3
 sees_exits = pytest.mark.skipif(sys.version_info < (3, 12), reason="needs our launcher on 3.11")
@@ -19,9 +16,9 @@ import os, pathlib, signal, sys, time
 import jax, numpy as np
 import gradreduce as gr
 
-directory = pathlib.Path(__file__).parent
+directory = pathlib.Path(sys.argv[1])
 (directory / f"{os.getpid()}.ready").touch()
-while len(list(directory.glob("*.ready"))) < PROCESSES:
+while len(list(directory.glob("*.ready"))) < int(os.environ["GRADREDUCE_SIZE"]):
     time.sleep(0.01)
 
 def now():
@@ -38,132 +35,148 @@ def train():
 """
 KILL = "os.kill(os.getpid(), signal.SIGKILL)"
 STOP = "os.kill(os.getpid(), signal.SIGSTOP)"
+TERMINATE = "os.kill(os.getpid(), signal.SIGTERM); sleep()"
 
 
-def script(culprit, fault, others="sleep()", processes=2, arguments=""):
-    return PRELUDE.replace("PROCESSES", str(processes)) + (
-        f"gr.init({arguments})\ngr.barrier()\n"
+def script(culprit, fault, others="sleep()"):
+    return PRELUDE + (
+        f"gr.init()\ngr.barrier()\n"
         f"if gr.rank() == {culprit}:\n    now()\n    {fault}\nelse:\n    {others}\n"
     )
 
 
-def seconds_after_fault(result):
-    found = re.search(r"fault at ([\d.]+)", result.stdout)
-    assert found, result
-    return result.ended_at - float(found[1])
-
-
-def verdict(result):
-    return result.stderr.splitlines()[-1]
+def seconds_after_fault(*results):
+    found = re.search(r"fault at ([\d.]+)", "".join(result.stdout for result in results))
+    assert found, results
+    return max(result.ended_at for result in results) - float(found[1])
 
 
 def slow(*values):
     return pytest.param(*values, marks=pytest.mark.slow)
 
 
+@pytest.fixture
+def launch(fork, tmp_path):
+    return lambda source, *options: fork.launcher(source, "-np", 2, *options, args=[tmp_path])
+
+
+@pytest.fixture
+def by_hand(fork, tmp_path):
+    def by_hand(source, size=2, timeout=600):
+        return fork.ranks(source, size, env={"GRADREDUCE_TIMEOUT": timeout}, args=[tmp_path])
+
+    return by_hand
+
+
 @pytest.mark.parametrize(
     ("culprit", "fault", "others", "status", "cause"),
     [
-        (1, "raise ValueError('bad batch')", "train()", 1, "raised ValueError: bad batch"),
         (0, "sys.exit(1)", "sleep()", 1, "exited with status 1"),
         (1, KILL, "train()", 137, "was killed by SIGKILL"),
+        slow(1, "raise ValueError('bad batch')", "train()", 1, "raised ValueError: bad batch"),
         slow(0, KILL, "train()", 137, "was killed by SIGKILL"),
-        slow(0, "1 / 0", "gr.barrier()", 1, "raised ZeroDivisionError"),
         slow(1, "sys.exit('no data')", "sleep()", 1, "exited with status 1: no data"),
         slow(1, "os._exit(9)", "pass", 9, "exited with status 9"),
-        slow(1, "os.kill(os.getpid(), signal.SIGTERM); sleep()", "train()", 143, "was killed by"),
-        slow(0, "sys.excepthook = print; 1 / 0", "sleep()", 1, "raised ZeroDivisionError"),
         slow(0, "import threading; threading.Thread(target=sleep).start(); exit(4)", "0", 4, "ex"),
     ],
 )
-def test_a_failing_rank_ends_the_job_within_5_s(culprit, fault, others, status, cause):
-    result = jobs.run(script(culprit, fault, others))
+def test_a_failing_rank_ends_the_job_within_5_s(launch, culprit, fault, others, status, cause):
+    result = launch(script(culprit, fault, others)).wait()
     assert result.status == status, result
-    assert verdict(result).startswith(f"gradreduce: rank {culprit} {cause}"), result
+    assert result.stderr.splitlines()[-1].startswith(f"gradreduce: rank {culprit} {cause}"), result
     assert seconds_after_fault(result) < 5
 
 
 @pytest.mark.parametrize(
-    ("culprit", "fault", "others", "message"),
+    ("culprit", "fault", "others", "statuses", "cause"),
     [
-        (1, STOP, "train()", "gradreduce: rank 1 has been silent for 3 s"),
-        (
-            1,
-            "sleep()",
-            "gr.allgather_object(0)",
-            r"rank 1 did not call allgather_object\(\) within",
+        (1, "[][0]", "sleep()", [1, 1, 1], "raised IndexError"),
+        pytest.param(
+            *(1, "raise SystemExit(7)", "sleep()", [7, 7], "exited with status 7"), marks=sees_exits
         ),
-        (
-            1,
-            "sleep()",
-            "train()",
-            r"rank 1 stops at script.py:\d+ because rank 0 raised .*Timed out",
-        ),
-        slow(0, STOP, "train()", "gradreduce: rank 0 has been silent for 3 s"),
-        slow(0, "sleep()", "pass", "rank 0 did not finish within 3 s"),
+        slow(1, KILL, "sleep()", [1, -signal.SIGKILL, 1], "was killed or crashed"),
+        slow(1, TERMINATE, "train()", [1, -signal.SIGTERM], "was killed or crashed"),
+        slow(0, "1 / 0", "gr.barrier()", [1, 1], "raised ZeroDivisionError"),
+        slow(0, "sys.excepthook = print; 1 / 0", "sleep()", [1, 1], "raised ZeroDivisionError"),
+        slow(1, f"{KILL} if os.fork() else time.sleep(6); os._exit(0)", "sleep()", [1, -9], "was"),
     ],
 )
-def test_a_stopped_or_stuck_rank_ends_the_job_at_the_timeout(culprit, fault, others, message):
-    result = jobs.run(script(culprit, fault, others), options=["--timeout", TIMEOUT])
-    assert result.status == 1, result
-    assert re.search(message, result.stderr), result
-    assert TIMEOUT - 1 < seconds_after_fault(result) < TIMEOUT + 8
+def test_a_failure_reaches_the_others_without_any_launcher(
+    by_hand, culprit, fault, others, statuses, cause
+):
+    results = [rank.wait() for rank in by_hand(script(culprit, fault, others), len(statuses))]
+    assert [result.status for result in results] == statuses, results
+    for result in results[:culprit] + results[culprit + 1 :]:
+        assert f"because rank {culprit} {cause}" in result.stderr, result
+    assert seconds_after_fault(*results) < 5
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("exit_name", ["sys.exit", "exit"])
-def test_a_status_that_main_returns_ends_the_job(exit_name):
-    source = f"""
-        import sys, time
+@pytest.mark.parametrize(
+    ("culprit", "fault", "others", "message"),
+    [
+        (0, STOP, "train()", "rank 0 has been silent for 3 s"),
+        (1, "sleep()", "gr.allgather_object(0)", r"rank 1 did not call allgather_object\(\) with"),
+        (0, "sleep()", "gr.stop_requested()", r"rank 0 did not call stop_requested\(\) within 3 s"),
+        (1, "sleep()", "train()", r"rank 1 stops at script.py:\d+ because rank 0 raised .*Timed"),
+        (0, "sleep()", "pass", "rank 0 did not finish within 3 s"),
+    ],
+)
+def test_a_stopped_or_stuck_rank_ends_the_job_at_the_timeout(
+    by_hand, culprit, fault, others, message
+):
+    ranks = by_hand(script(culprit, fault, others), timeout=TIMEOUT)
+    results = [rank.wait() for rank in (ranks[1:] if fault == STOP else ranks)]
+    assert {result.status for result in results} == {1}, results
+    assert re.search(message, "".join(result.stderr for result in results)), results
+    assert TIMEOUT - 1 < seconds_after_fault(*results, ranks[0].so_far()) < TIMEOUT + 8
+
+
+@pytest.mark.slow
+def test_a_rank_that_is_stopped_late_is_named_before_jaxs_heartbeat_fails(launch):
+    # JAX would beat every 11 s, and so give up 22 s after its first beat: 11.5 s after this stop.
+    result = launch(script(1, f"time.sleep(9); {STOP}", "sleep()"), "--timeout", 14).wait()
+    assert result.status == 1, result
+    assert result.stderr.splitlines()[-1].startswith("gradreduce: rank 1 has been silent for 14 s")
+
+
+@pytest.mark.slow
+def test_a_status_that_main_returns_ends_the_job(launch):
+    source = """
+        import time
         from sys import exit
-        import gradreduce as gr
         def main():
+            import gradreduce as gr
             gr.init()
             time.sleep(600 * gr.rank())
             print("fault at", time.time())
             return 5
-        {exit_name}(main())
+        exit(main())
     """
-    result = jobs.run(source)
+    result = launch(source).wait()
     assert result.status == 5, result
     assert seconds_after_fault(result) < 5
 
 
 @pytest.mark.slow
-def test_a_rank_that_skips_a_call_and_finishes_is_named_without_waiting():
-    result = jobs.run(script(1, "pass", "gr.allgather_object(0)"))
-    assert result.status == 1, result
-    assert "rank 1 reached the end of the program and will never call allgather" in verdict(result)
-    assert seconds_after_fault(result) < 5
+def test_a_rank_that_never_starts_is_named(by_hand):
+    source = PRELUDE + "sleep() if os.environ['GRADREDUCE_RANK'] == '1' else gr.init()"
+    for rank in by_hand(source, 3, timeout=1)[::2]:
+        result = rank.wait()
+        assert result.status == 1, result
+        assert "TimeoutError: rank 1 did not call gr.init() within 1 s" in result.stderr
 
 
 @pytest.mark.slow
-def test_a_rank_that_never_starts_is_named():
-    source = PRELUDE.replace("PROCESSES", "3")
-    source += "sleep() if os.environ['GRADREDUCE_RANK'] == '1' else gr.init()"
-    result = jobs.run(source, 3, options=["--timeout", TIMEOUT])
-    assert result.status == 1, result
-    assert "TimeoutError: rank 1 did not call gr.init() within 3 s" in verdict(result)
+def test_sigterm_to_the_launcher_is_not_swallowed_by_jax(launch):
+    launcher = launch(script(0, "train()", "train()"), "--grace", 600)
+    launcher.await_output("fault at")
+    launcher.send_signal(signal.SIGTERM)
+    assert launcher.wait(20).status == 143
 
 
 @pytest.mark.slow
-def test_sigterm_to_the_launcher_is_not_swallowed_by_jax():
-    with jobs.start(script(0, "train()", "train()"), options=["--grace", 600]) as process:
-        process.await_output("fault at")
-        process.popen.terminate()
-        assert process.wait(20).status == 143
-
-
-@pytest.mark.slow
-def test_a_rank_may_be_later_to_the_first_collective_than_gloo_allows():
-    total = "print(all_reduce(np.ones(2)))"
-    result = jobs.run(script(1, f"time.sleep(45); {total}", total), 2, 2)
-    assert result.status == 0, result
-    assert result.lines(0) == ["[4. 4.]"]
-
-
-@pytest.mark.slow
-def test_exits_that_are_caught_forked_or_zero_are_no_failures():
+def test_exits_that_are_caught_forked_or_zero_are_no_failures(launch):
     source = """
         import multiprocessing, sys, threading, time
         import gradreduce as gr
@@ -176,50 +189,93 @@ def test_exits_that_are_caught_forked_or_zero_are_no_failures():
         for side in (threading.Thread(target=sys.exit, args=(5,)), child):
             side.start()
             side.join()
-        time.sleep(3 * gr.rank())
+        time.sleep(2 * gr.rank())
         print(child.exitcode)
         raise SystemExit(0)
     """
-    result = jobs.run(source)
+    result = launch(source).wait()
     assert (result.status, result.lines(0), result.lines(1)) == (0, ["4"], ["4"]), result
-
-
-@contextlib.contextmanager
-def started_by_hand(culprit, fault, processes):
-    source = script(culprit, fault, "sleep()", processes, "sys.argv[1], *map(int, sys.argv[2:])")
-    with contextlib.ExitStack() as stack:
-        address = stack.enter_context(reserved_loopback_address())
-        path = stack.enter_context(jobs.script_file(source))
-        yield [
-            stack.enter_context(jobs.Process([sys.executable, path, address, processes, rank]))
-            for rank in range(processes)
-        ]
-
-
-@pytest.mark.parametrize(
-    ("processes", "fault", "statuses", "cause"),
-    [
-        pytest.param(2, "raise SystemExit(7)", [7, 7], "exited with status 7", marks=sees_exits),
-        slow(3, KILL, [1, -signal.SIGKILL, 1], "was killed or crashed"),
-        slow(3, "[][0]", [1, 1, 1], "raised IndexError"),
-        slow(2, f"{KILL} if os.fork() else time.sleep(8); os._exit(0)", [1, -9], "was killed"),
-    ],
-)
-def test_a_failure_reaches_sleeping_ranks_without_any_launcher(processes, fault, statuses, cause):
-    with started_by_hand(1, fault, processes) as ranks:
-        for rank in ranks:
-            rank.wait()
-        results = [rank.so_far() for rank in ranks]
-    assert [result.status for result in results] == statuses, results
-    for result in results[::2]:
-        assert f"because rank 1 {cause}" in result.stderr
-    assert seconds_after_fault(results[1]) < 5
 
 
 @pytest.mark.slow
 @jobs.needs_mpirun
 @sees_exits
-def test_a_failing_rank_ends_an_mpirun_job_within_5_s():
-    result = jobs.mpirun(script(1, "sys.exit(3)"))
+def test_a_failing_rank_ends_an_mpirun_job_within_5_s(tmp_path):
+    source = script(1, "sys.exit(3)").replace("GRADREDUCE_SIZE", "OMPI_COMM_WORLD_SIZE")
+    result = jobs.mpirun(source, args=[tmp_path])
     assert result.status == 3, result
     assert seconds_after_fault(result) < 5
+
+
+LOOPS = """
+import jax.numpy as jnp, optax
+from jax.sharding import NamedSharding, PartitionSpec as P
+gr.init()
+rank = gr.rank()
+mesh = jax.sharding.Mesh(np.array(jax.devices()), ("i",))
+own_step = jax.jit(jax.shard_map(
+    lambda x: jax.lax.psum(x @ x.T, "i"), mesh=mesh, in_specs=P("i"), out_specs=P()
+))
+
+def own_loop(steps, side):
+    x = jax.make_array_from_process_local_data(NamedSharding(mesh, P("i")), np.ones((side, side)))
+    for _ in range(steps):
+        own_step(x).block_until_ready()
+
+def pmap_loop(steps):
+    for _ in range(steps):
+        all_reduce(np.ones(1)).block_until_ready()
+
+def train_loop(sizes):
+    step = gr.TrainStep(lambda w, x: jnp.mean((x @ w) ** 2), optax.sgd(0.1))
+    state = step.init(np.ones((32, 32), np.float32))
+    for size in sizes:
+        if rank == CULPRIT and size != 8:
+            now()
+        state, _ = step(state, np.ones((size, 32), np.float32))
+
+def ends(*_):
+    if rank == CULPRIT:
+        now()
+"""
+ENDED = "reached the end of the program and"
+LENGTHS = r".*gr\.together\(loader\)"
+NEW_SHAPE = "met a batch of a new shape and left rank 0 waiting in step 6.*pad it"
+
+
+@pytest.mark.parametrize(
+    ("culprit", "loop", "cause"),
+    [
+        (1, "ends(train_loop([8] * (10 - 4 * rank)))", f"{ENDED} left rank 0 .* step 7{LENGTHS}"),
+        (1, "train_loop([8] * 5 + [8 - 4 * rank] + [8] * 4)", NEW_SHAPE),
+        slow(1, "train_loop([8] * 5 + [8 - 4 * rank])", NEW_SHAPE),
+        slow(1, "train_loop(gr.together([8] * 5 + [8 - 4 * rank] * 2))", NEW_SHAPE),
+        slow(0, "ends(train_loop([8] * (3 + rank)))", f"{ENDED} left rank 1 waiting in step 4"),
+        slow(1, "ends(train_loop([8] * (9 - 4 * rank))); gr.barrier()", r"called barrier\(\) and"),
+        slow(1, "ends(pmap_loop(9 - 4 * rank))", f"{ENDED} left rank 0 .* collective{LENGTHS}"),
+        slow(0, "ends(own_loop(2 + rank, 2))", f"{ENDED} left rank 1 waiting in a compiled"),
+        slow(1, "ends(own_loop(3 - rank, 64)); gr.allreduce(1)", "called allreduce.* and left"),
+        slow(1, "ends(); rank or gr.allgather_object(0)", f"{ENDED} will never call allgather"),
+        slow(0, "ends(); rank and gr.stop_requested()", f"{ENDED} will never call stop_requested"),
+        slow(0, "ends(); gr.stop_requested() if rank else gr.barrier()", "called barrier.* while"),
+    ],
+)
+def test_ranks_out_of_step_end_the_job_within_5_s(by_hand, culprit, loop, cause):
+    results = [r.wait() for r in by_hand(PRELUDE + LOOPS.replace("CULPRIT", str(culprit)) + loop)]
+    assert [result.status for result in results] == [1, 1], results
+    for result in results:
+        assert re.search(f"rank {culprit} {cause}", result.stderr), results
+    assert seconds_after_fault(*results) < 5
+
+
+@pytest.mark.slow
+def test_a_rank_that_is_only_slow_or_works_alone_is_left_in_peace(by_hand):
+    loop = """
+time.sleep(3.5 * rank)
+own_loop(1, 64)
+if rank == 0:
+    jax.jit(lambda x: jax.debug.callback(lambda: time.sleep(3.5)))(1)
+    jax.effects_barrier()
+"""
+    results = [rank.wait() for rank in by_hand(PRELUDE + LOOPS + loop)]
+    assert [result.status for result in results] == [0, 0], results

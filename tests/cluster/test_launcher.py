@@ -171,12 +171,12 @@ def test_a_job_that_succeeds_leaves_no_children(run):
 @pytest.mark.parametrize(
     ("number", "status"), [(signal.SIGINT, 130), (signal.SIGTERM, 143), (signal.SIGKILL, -9)]
 )
-def test_no_process_outlives_the_launcher(number, status):
-    options = ["--grace", 0.2, "--max-restarts", 3]
-    with jobs.start(STUBBORN_FAMILY + "time.sleep(100)", options=options) as process:
-        process.await_output("pids", count=2)
-        os.killpg(process.popen.pid, number)  # As a terminal does.
-        result = process.wait(20)
+def test_no_process_outlives_the_launcher(fork, number, status):
+    options = ["-np", 2, "--grace", 0.2, "--max-restarts", 3]
+    launcher = fork.launcher(STUBBORN_FAMILY + "time.sleep(100)", *options)
+    launcher.await_output("pids", count=2)
+    os.killpg(launcher.pid, number)  # As a terminal does.
+    result = launcher.wait(20)
     assert result.status == status, result
     assert_nothing_left(result)
 
@@ -205,6 +205,30 @@ def test_a_script_is_run_by_this_python_and_keeps_its_own_flags(capfd, tmp_path)
     assert printed == [sys.executable, "--timeout", "x", "-np", "--help"]
 
 
+@pytest.mark.parametrize("how", [["-u", "-W", "ignore", "train.py"], ["-m", "train"], ["-c", None]])
+def test_a_python_program_sees_what_it_would_without_the_launcher(
+    capfd, monkeypatch, tmp_path, how
+):
+    source = """
+import pickle, sys
+class Own: pass
+pickle.dumps(Own)
+print([__name__, globals().get("__file__"), sys.argv, sys.path[0], sys.warnoptions])
+"""
+    (tmp_path / "train.py").write_text(source)
+    monkeypatch.chdir(tmp_path)
+    command = [sys.executable, *(part or source for part in how), "-m", "x"]
+    assert main(["run", "-np", "1", *command]) == 0
+    assert capfd.readouterr().out == "[0] " + subprocess.check_output(command, text=True)
+
+
+def test_launchers_that_would_each_train_alone_say_so(run, monkeypatch):
+    monkeypatch.setenv("SLURM_STEP_NUM_TASKS", "2")
+    monkeypatch.setenv("SLURM_PROCID", "0")
+    assert "one of 2 launchers, and each will run a job of its own" in run("-np 1", "").stderr
+    assert run("-np 1 --nnodes 1", "").stderr == ""
+
+
 def test_a_missing_program_is_named(capfd, tmp_path):
     assert main(["run", "-np", "2", str(tmp_path / "absent")]) == 127
     assert re.search("cannot run '.*absent': No such file", capfd.readouterr().err)
@@ -221,6 +245,11 @@ def test_a_missing_program_is_named(capfd, tmp_path):
         ("run -np 2 --nnodes 2 true", "needs --master-addr and --node-rank"),
         ("run -np 2 --node-rank 1 true", "below --nnodes=1"),
         ("run -np 2 --nnodes 2 --node-rank 0 --master-addr localhost:1 true", "--master-port"),
+        ("run -np 2 --nnodes 3:2 true", "at least 3"),
+        ("run -np 2 --nnodes 2: true", "at least 2"),
+        ("run -np 2 --nnodes 2:4 true", "Export the same GRADREDUCE_SECRET"),
+        ("run -np 8 -H a:4,b:4 true", "--nnodes 2 --node-rank 1 --master-addr node0"),
+        ("run --hostfile hosts true", "does not log in to other machines"),
         ("run -np 2 --interface absent0 true", "no network interface 'absent0'"),
     ],
 )

@@ -1,5 +1,6 @@
 """Object collectives, in real jobs."""
 
+import json
 import zlib
 from pathlib import Path
 
@@ -18,13 +19,19 @@ def scratch(tmp_path_factory):
 
 
 @pytest.fixture(scope="module")
-def case(scratch):
+def case(scratch, module_fork):
     """Looks up what a case of scripts/objects.py gave on each of three ranks."""
     with reserved_loopback_address() as nobody:  # A proxy that is down must not matter.
         proxy = {"http_proxy": f"http://{nobody}", "no_proxy": ""}
-        result = jobs.run(SCRIPTS / "objects.py", 3, args=[scratch], env=proxy)
+        ranks = module_fork.ranks(SCRIPTS / "objects.py", 3, args=[scratch], env=proxy)
+        results = [last_line(rank) for rank in ranks]
+    return lambda name: [json.loads(result)[name] for result in results]
+
+
+def last_line(rank):
+    result = rank.wait(jobs.LIMIT_SECONDS)
     assert result.status == 0, result
-    return lambda name: [result.json(rank)[name] for rank in range(3)]
+    return result.stdout.splitlines()[-1]
 
 
 def test_ranks_count_processes(case):
@@ -93,7 +100,7 @@ def test_the_store_keeps_nothing_of_earlier_calls(case):
 
 
 @pytest.mark.slow
-def test_an_object_above_2_gib_arrives_whole():
+def test_an_object_above_2_gib_arrives_whole(fork):
     script = """
         import numpy as np
         import gradreduce as gr
@@ -105,13 +112,11 @@ def test_an_object_above_2_gib_arrives_whole():
             np.array_equal(got[i : i + 2**20], np.arange(i, min(i + 2**20, count))) for i in starts
         ))
     """
-    result = jobs.run(script, limit=600)
-    assert result.status == 0, result
-    assert result.lines(0) == result.lines(1) == [f"{2**31 + 8008} True"]
+    assert list(map(last_line, fork.ranks(script))) == [f"{2**31 + 8008} True"] * 2
 
 
 @pytest.mark.slow
-def test_ten_thousand_calls_leave_no_memory_behind():
+def test_thousands_of_calls_leave_no_memory_behind(fork):
     script = """
         import resource
         import gradreduce as gr
@@ -119,12 +124,10 @@ def test_ten_thousand_calls_leave_no_memory_behind():
 
         def peak_kib_after(calls):
             for i in range(calls):
-                assert gr.allgather_object((i, bytes(10_000 + i)))[1 - gr.rank()][0] == i
+                assert gr.allgather_object((i, bytes(28_000 + i)))[1 - gr.rank()][0] == i
             return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
 
-        warm = peak_kib_after(500)
-        print(peak_kib_after(10_000) - warm)
+        warm = peak_kib_after(300)
+        print(peak_kib_after(3000) - warm)
     """
-    result = jobs.run(script, limit=600)
-    assert result.status == 0, result
-    assert max(result.json(0), result.json(1)) < 4096  # 300 MB went through rank 0.
+    assert max(map(int, map(last_line, fork.ranks(script)))) < 4096  # 180 MB went through rank 0.

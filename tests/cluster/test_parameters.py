@@ -3,14 +3,15 @@
 import sys
 from pathlib import Path
 
-import jobs
 import pytest
+
+SCRIPT = Path(__file__).parent / "scripts" / "parameters.py"
 
 
 @pytest.fixture(scope="module")
-def case():
+def case(module_fork):
     """Looks up what a case of scripts/parameters.py gave on each rank."""
-    result = jobs.run(Path(__file__).parent / "scripts" / "parameters.py", 2, 2)
+    result = module_fork.launcher(SCRIPT, "-np", 2, "--cpu-devices", 2).wait()
     assert result.status == 0, result
     return lambda name: [result.json(rank)[name] for rank in range(2)]
 
@@ -59,3 +60,8 @@ def test_a_job_on_one_machine_listens_on_loopback_only(case):
     first, second = case("listening_addresses")
     assert set(first) == set(second) == {"127.0.0.1"}
     assert len(first) > len(second)  # The coordinator's port is among them.
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
+def test_gloo_is_connected_by_init_so_a_rank_may_be_late_to_the_first_collective(case):
+    assert case("sockets_opened_by_the_first_collective") == [[], []]

@@ -1,16 +1,13 @@
-"""Jobs started by mpirun, Slurm's variables, `jax.distributed`, and launchers on two machines."""
+"""Jobs started by mpirun, other launchers' variables, `jax.distributed`, and launchers on two machines."""
 
 import contextlib
 import json
 import os
 import re
 import subprocess
-import sys
 
 import jobs
 import pytest
-
-from gradreduce.cluster._network import reserved_loopback_address
 
 REPORT = """
 import json, os, sys
@@ -47,49 +44,91 @@ def check_reports(results, *, has_secret):
             assert "Set the environment variable GRADREDUCE_SECRET" in objects
 
 
-def run_two(source, environment_of):
-    with contextlib.ExitStack() as stack:
-        address = stack.enter_context(reserved_loopback_address())
-        command = [sys.executable, stack.enter_context(jobs.script_file(source)), address]
-        ranks = [
-            stack.enter_context(jobs.Process([*command, rank], environment_of(rank, address)))
-            for rank in range(2)
-        ]
-        return [rank.wait() for rank in ranks]
+def reports_of(ranks):
+    return [rank.wait() for rank in ranks]
 
 
+@pytest.mark.slow
 @jobs.needs_mpirun
 def test_mpirun_on_one_machine_needs_no_settings():
     check_reports([jobs.mpirun(REPORT.format(start="gr.init()"))], has_secret=True)
 
 
-@pytest.mark.slow
-def test_a_slurm_step_without_a_secret_refuses_only_pickles():
-    def environment(rank, address):
-        step = {"SLURM_STEP_NUM_TASKS": 2, "SLURM_PROCID": rank, "SLURM_LOCALID": rank}
-        return {**step, "GRADREDUCE_COORDINATOR": address}
+def slurm(rank, address):
+    step = {"SLURM_STEP_NUM_TASKS": 2, "SLURM_PROCID": rank, "SLURM_LOCALID": rank}
+    return {**step, "GRADREDUCE_COORDINATOR": address}
 
-    check_reports(run_two(REPORT.format(start="gr.init()"), environment), has_secret=False)
+
+def pytorch(rank, address):
+    host, port = address.split(":")
+    return {"WORLD_SIZE": 2, "RANK": rank, "MASTER_ADDR": host, "MASTER_PORT": port}
+
+
+def tpu_pod(rank, address):
+    host, port = address.split(":")
+    hosts = {"TPU_WORKER_HOSTNAMES": f"{host},{host}", "TPU_WORKER_ID": rank}
+    return {**hosts, "JAX_COORDINATOR_PORT": port}
+
+
+@pytest.mark.parametrize(
+    "describe", [pytorch, *(pytest.param(f, marks=pytest.mark.slow) for f in (slurm, tpu_pod))]
+)
+def test_another_launchers_job_without_a_secret_refuses_only_pickles(fork, describe):
+    ranks = fork.ranks(REPORT.format(start="gr.init()"), describe=describe)
+    check_reports(reports_of(ranks), has_secret=False)
+
+
+ADOPT = """
+jax.distributed.initialize(
+    sys.argv[1], 2, int(sys.argv[2]),
+    coordinator_bind_address=sys.argv[1], cluster_detection_method="deactivate",
+)
+assert gr.allgather_text("a", "before init") == ["a", "a"]
+assert list(gr.together(range(1 + gr.rank()))) == [0]
+gr.init(interface="lo" if sys.platform == "linux" else "lo0")
+"""
 
 
 @pytest.mark.parametrize("has_secret", [False, pytest.param(True, marks=pytest.mark.slow)])
-def test_a_job_that_the_script_started_with_jax_is_adopted(has_secret):
-    start = (
-        "jax.distributed.initialize(sys.argv[1], 2, int(sys.argv[2]), "
-        "coordinator_bind_address=sys.argv[1], cluster_detection_method='deactivate')\n"
-        "assert gr.allgather_text('a', 'before init') == ['a', 'a']\n"
-        "gr.init(interface='lo' if sys.platform == 'linux' else 'lo0')"
-    )
+def test_a_job_that_the_script_started_with_jax_is_adopted(fork, has_secret):
     environment = {"GRADREDUCE_SECRET": "0123abcd" * 4} if has_secret else {}
-    results = run_two(REPORT.format(start=start), lambda *_: environment)
-    check_reports(results, has_secret=has_secret)
+    ranks = fork.ranks(REPORT.format(start=ADOPT), describe=lambda *_: environment)
+    check_reports(reports_of(ranks), has_secret=has_secret)
 
 
 @pytest.mark.slow
-def test_the_script_may_shut_jax_down_itself():
+def test_an_adopted_job_ends_when_a_rank_fails(fork):
+    source = REPORT.format(start=ADOPT) + "import time; time.sleep(600 / (1 - rank))"
+    first, _ = reports_of(fork.ranks(source, describe=lambda *_: {}))
+    assert first.status == 1 and "because rank 1 raised ZeroDivisionError" in first.stderr, first
+
+
+@pytest.mark.slow
+def test_the_script_may_shut_jax_down_itself(fork):
     source = REPORT.format(start="gr.init()")
-    source += "jax.distributed.shutdown()\nimport time\ntime.sleep(2 * rank)"
-    check_reports([jobs.run(source)], has_secret=True)
+    source += "jax.distributed.shutdown()\nimport time\ntime.sleep(1.5 * rank)"
+    check_reports(reports_of(fork.ranks(source)), has_secret=True)
+
+
+@pytest.mark.slow
+def test_a_spawned_worker_stays_out_of_the_job_and_knows_its_parents_place(fork):
+    source = """
+        import multiprocessing
+        import jax
+        import gradreduce as gr
+        gr.init()
+
+        def place():
+            return [gr.rank(), gr.size(), gr.local_size(), jax.distributed.is_initialized()]
+
+        if __name__ == "__main__":
+            if gr.rank() == 0:
+                with multiprocessing.get_context("spawn").Pool(1) as pool:
+                    print(pool.apply(place))
+            gr.barrier()
+    """
+    result = fork.launcher(source, "-np", 2).wait()
+    assert (result.status, result.lines(0)) == (0, ["[0, 2, 2, False]"]), result
 
 
 @pytest.fixture

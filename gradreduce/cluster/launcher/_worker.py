@@ -51,6 +51,12 @@ class Worker:
             with contextlib.suppress(ProcessLookupError, PermissionError):
                 os.killpg(self.pid, number)
 
+    def send_signal_to_one(self, number: int, pid: int | None) -> None:
+        """Signals the process `pid` if it is this rank's, or else the one that was started."""
+        if self.status is None:
+            with contextlib.suppress(ProcessLookupError, PermissionError):
+                os.kill(pid if pid and os.getsid(pid) == self.pid else self.pid, number)
+
     def await_output(self, seconds: float) -> bool:
         """Waits for the last of the output, and returns whether all of it was passed on."""
         for relay in self._relays:

@@ -69,6 +69,16 @@ def awkward_tree(seed):
 
 
 @case
+def sockets_opened_by_the_first_collective():
+    def sockets():
+        return {os.path.realpath(path) for path in Path("/proc/self/fd").iterdir()}
+
+    before = sockets()
+    jax.pmap(lambda x: jax.lax.pmax(x, "data"), "data")(np.ones(2)).block_until_ready()
+    return [name for name in sockets() - before if "socket" in name]
+
+
+@case
 def original():
     return describe(awkward_tree(rank))
 

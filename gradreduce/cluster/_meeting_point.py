@@ -1,0 +1,148 @@
+"""Finds the address at which the ranks of a job meet. It reads variables and probes nothing."""
+
+import contextlib
+import json
+import os
+import re
+import secrets
+import stat
+import tempfile
+import time
+import zlib
+from collections.abc import Iterator
+from pathlib import Path
+
+from gradreduce.cluster import _network, _variables
+from gradreduce.cluster._detect import Place, tpu_hosts
+
+# A host, which may come with its port, and a port.
+_ADDRESSES = (
+    ("JAX_COORDINATOR_ADDRESS", "JAX_COORDINATOR_PORT"),
+    ("JAX_COORDINATOR_IP", "JAX_COORDINATOR_PORT"),
+    ("COORDINATOR_ADDRESS", "COORDINATOR_PORT"),
+    ("MASTER_ADDR", "MASTER_PORT"),
+    ("PET_MASTER_ADDR", "PET_MASTER_PORT"),
+)
+_TPU_PORT = 8482  # The one that JAX takes on a pod.
+
+
+@contextlib.contextmanager
+def meeting_point(
+    place: Place, address: str | None, timeout: float
+) -> Iterator[tuple[str, str | None]]:
+    """Yields rank 0's address, and the job's secret if one was made. Join within the block."""
+    address = address or os.environ.get(_variables.COORDINATOR)
+    if address:
+        yield address, None
+    elif place.launcher != "mpirun":
+        yield _schedulers_address(place) or _required_address(), None
+    elif _variables.integer("OMPI_COMM_WORLD_LOCAL_SIZE") != place.size:
+        yield _open_mpi_address() or _required_address(), None
+    elif place.rank == 0:
+        yield from _publish(_open_mpi_file())
+    else:
+        yield _await_publication(_open_mpi_file(), timeout)
+
+
+def _schedulers_address(place: Place) -> str | None:
+    if place.launcher == "srun":
+        return _slurm_address()
+    return _tpu_address() if place.launcher == "tpu" else None
+
+
+def _named_address() -> str | None:
+    for host_name, port_name in _ADDRESSES:
+        if host := os.getenv(host_name):
+            if re.fullmatch(r"(\[.*\]|[^:]*):\d+", host):
+                return host
+            port = _variables.integer(port_name)
+            # Under torchrun, its own store listens on the port that it names.
+            if port is None or (host_name == "MASTER_ADDR" and "TORCHELASTIC_RUN_ID" in os.environ):
+                port = _port_for(f"{host}:{port}")
+            return _network.join_address(host.strip("[]"), port)
+    return None
+
+
+def _required_address() -> str:
+    if address := _named_address():
+        return address
+    raise _no_address()
+
+
+def _tpu_address() -> str:
+    host = os.getenv("MEGASCALE_COORDINATOR_ADDRESS", "").partition(":")[0] or tpu_hosts()[0]
+    return _network.join_address(host, _variables.integer("JAX_COORDINATOR_PORT") or _TPU_PORT)
+
+
+def _no_address() -> ValueError:
+    return ValueError(
+        "gr.init() cannot tell where rank 0 runs. Pass coordinator_address='host:port', or set "
+        f"{_variables.COORDINATOR}=host:port for every rank (with mpirun, by -x)."
+    )
+
+
+def _port_for(job_name: str) -> int:
+    """A port that all ranks can work out, above those that Linux hands out by itself."""
+    return 61000 + zlib.crc32(job_name.encode()) % (65536 - 61000)
+
+
+def first_slurm_host(node_list: str) -> str:
+    """The first host of a list such as "rack[1-2]-n[07,09],login"."""
+    return re.sub(r"\[(\w+)[^\]]*\]", r"\1", node_list).split(",")[0]
+
+
+def _slurm_address() -> str | None:
+    nodes = os.environ.get("SLURM_STEP_NODELIST")
+    if not nodes:
+        return None
+    one_machine = _variables.integer("SLURM_STEP_NUM_NODES") == 1
+    step = f"{os.environ.get('SLURM_JOB_ID')}.{os.environ.get('SLURM_STEP_ID')}"
+    host = _network.LOOPBACK if one_machine else first_slurm_host(nodes)
+    return _network.join_address(host, _port_for(step))
+
+
+def _open_mpi_address() -> str | None:
+    """Open MPI 4 tells where mpirun runs, which is where it puts rank 0 unless told otherwise."""
+    uri = os.environ.get("OMPI_MCA_orte_hnp_uri", "")  # noqa: SIM112
+    found = re.search(r"tcp://([^,:]+)|tcp6://\[([^,\]]+)", uri)
+    if found is None:
+        return None
+    return _network.join_address(found[1] or found[2], _port_for(uri))
+
+
+def _open_mpi_file() -> Path:
+    """A file in the directory that mpirun makes for one job and removes after it."""
+    directory, job = os.environ.get("PMIX_SERVER_TMPDIR"), os.environ.get("PMIX_NAMESPACE")
+    if not directory or not job:
+        raise _no_address()
+    return Path(directory, f"gradreduce-{job}.json")
+
+
+def _publish(path: Path) -> Iterator[tuple[str, str]]:
+    with _network.reserved_loopback_address() as address:
+        secret = secrets.token_hex(32)
+        descriptor, draft = tempfile.mkstemp(dir=path.parent)  # Only its owner can read it.
+        with open(descriptor, "w") as file:
+            json.dump([address, secret], file)
+        os.replace(draft, path)
+        try:
+            yield address, secret
+        finally:
+            path.unlink(missing_ok=True)
+
+
+def _await_publication(path: Path, timeout: float) -> tuple[str, str]:
+    deadline = time.monotonic() + timeout
+    while not path.exists():
+        if time.monotonic() > deadline:
+            raise TimeoutError(f"rank 0 did not call gr.init() within {timeout:g} s.")
+        time.sleep(0.02)
+    with open(os.open(path, os.O_RDONLY | os.O_NOFOLLOW)) as file:
+        status = os.fstat(file.fileno())
+        if status.st_uid != os.getuid() or status.st_mode & (stat.S_IRWXG | stat.S_IRWXO):
+            raise PermissionError(
+                f"{path} is not private to this user, so the secret in it cannot be trusted. "
+                f"Set {_variables.COORDINATOR} and {_variables.SECRET} yourself."
+            )
+        address, secret = json.load(file)
+    return address, secret

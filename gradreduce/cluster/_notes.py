@@ -1,0 +1,50 @@
+"""Files in which ranks tell our launcher what it cannot see. Under any other they do nothing."""
+
+import contextlib
+import dataclasses
+import json
+import os
+from pathlib import Path
+from typing import Literal
+
+from gradreduce.cluster import _variables
+from gradreduce.cluster._failure import Failure
+
+# The process that called `init`, and the one that asks whether to stop. A shell may be its parent.
+Role = Literal["joined", "asks"]
+
+
+def report(failure: Failure) -> None:
+    """Tells the launcher why the job ends."""
+    _append("failures", json.dumps(dataclasses.asdict(failure)))
+
+
+def first_report(directory: str) -> Failure | None:
+    """The earliest failure that a rank reported. Later ones are its consequences."""
+    try:
+        return Failure(**json.loads(_first_line(directory, "failures")))
+    except (OSError, ValueError):
+        return None
+
+
+def claim(role: Role) -> None:
+    """Tells the launcher that signals for this rank belong to this process."""
+    _append(f"{role}-{os.environ.get(_variables.RANK)}", str(os.getpid()))
+
+
+def claimant(directory: str, role: Role, rank: int) -> int | None:
+    """The first process of `rank` that claimed `role`."""
+    try:
+        return int(_first_line(directory, f"{role}-{rank}"))
+    except (OSError, ValueError):
+        return None
+
+
+def _append(name: str, line: str) -> None:
+    if directory := os.environ.get(_variables.RUN_DIRECTORY):
+        with contextlib.suppress(OSError), Path(directory, name).open("a") as file:
+            file.write(line + "\n")
+
+
+def _first_line(directory: str, name: str) -> str:
+    return Path(directory, name).read_text().partition("\n")[0]
