@@ -2,7 +2,9 @@
 PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
-# Compiling every module of every dependency would take longer than installing them.
+# Compiling every module of every dependency would take longer than installing them, so Python
+# must be free to keep the bytecode of those that it imports.
+unexport PYTHONDONTWRITEBYTECODE
 INSTALL := $(BIN)/python -m pip install --quiet --no-compile
 PYTEST := $(BIN)/python -m pytest -q -n auto --maxprocesses 8 --dist worksteal
 ON_ONE_DEVICE := tests/accelerator tests/bprop tests/compression tests/image_losses tests/reducer

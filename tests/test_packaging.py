@@ -31,7 +31,7 @@ print(json.dumps({"w": float(step.params(state)), "file": gr.__file__, "extras":
 
 
 def run(*command, cwd):
-    with jobs.Process(command, {"PYTHONPATH": ""}, cwd) as process:
+    with jobs.Process(command, {"PYTHONPATH": "", "PYTHONDONTWRITEBYTECODE": ""}, cwd) as process:
         result = process.wait(INSTALL_SECONDS)
     assert result.status == 0, result
     return result
