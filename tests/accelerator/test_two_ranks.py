@@ -8,6 +8,8 @@ import jax
 import jobs
 import pytest
 
+from gradreduce.compression._registry import BY_NAME
+
 # Over four steps with error feedback. Top-k has sent a twenty-fifth of the values by then.
 MOST_ERROR = {"none": 1e-6, "rows": 1e-5, "fp16": 1e-3, "bf16": 1e-2, "int8": 1e-2, "int4": 0.1}
 
@@ -22,12 +24,15 @@ def test_both_ranks_get_the_same_bits_and_the_right_mean():
     if platform == "gpu":
         settings |= {"JAX_LOCAL_DEVICE_IDS": 0, "XLA_PYTHON_CLIENT_PREALLOCATE": "false"}
     command = [*jobs.LAUNCHER, "-np", 2, sys.executable, Path(__file__).with_name("two_ranks.py")]
-    with jobs.Process(command, settings) as process:
+    # Other tests run every compressor over Gloo.
+    names = ["none", "int4", "topk"] if platform == "cpu" else list(BY_NAME)
+    with jobs.Process([*command, *names], settings) as process:
         result = process.wait()
     assert result.status == 0, result
     found = result.json(0)
     assert found == result.json(1)
     assert found.pop("platforms") == [platform] * 2
+    assert list(found) == [*names, "rows"]
     assert found.pop("topk")["error"] < 1
     for name, outcome in found.items():
         assert outcome["error"] < MOST_ERROR.get(name, 0.5), (name, outcome)

@@ -1,8 +1,9 @@
-"""One of two ranks: reduces with each compressor, trains a table, and prints what it found."""
+"""One of two ranks: reduces with each compressor named, updates a table, and prints what it found."""
 
 import hashlib
 import json
 import os
+import sys
 
 # NCCL refuses two ranks on one GPU unless it takes them for two hosts, which it joins by sockets.
 os.environ.update(NCCL_HOSTID=f"host{os.getpid()}", NCCL_SOCKET_IFNAME="lo", NCCL_IB_DISABLE="1")
@@ -12,7 +13,6 @@ import jax.numpy as jnp
 import numpy as np
 
 import gradreduce as gr
-from gradreduce.compression._registry import BY_NAME
 
 SHAPE = (256, 128)
 
@@ -27,7 +27,7 @@ def reduce_with_each():
     rng = np.random.default_rng(0)
     mean = 0.2 * rng.normal(size=(SHAPE[0], 2)) @ rng.normal(size=(2, SHAPE[1]))
     own = np.float32(mean + (-1) ** gr.rank() * 0.1 * rng.normal(size=SHAPE))
-    for name in BY_NAME:
+    for name in sys.argv[1:]:
         reducer = gr.DistributedGradReducer(compression=name)
 
         def steps(grad, reducer=reducer):
