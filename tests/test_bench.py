@@ -2,16 +2,28 @@ import json
 import math
 import sys
 
+import jax.numpy as jnp
 import jobs
 import pytest
 from replicas import several_devices
 
+import gradreduce as gr
 from gradreduce.cli import main
 from gradreduce.cli._bench import recommend
-from gradreduce.cli._measure import Measurement
+from gradreduce.cli._measure import Measurement, measure
 from gradreduce.cli._shapes import PRESETS, read_shapes
 
 QUICK = ["--rounds", "1", "--compressors", "none", "bf16"]
+AMBIGUOUS = [
+    "50,257",
+    "w: (50,257, 768)",
+    "50 257;768",
+    "50 257\t768",
+    "50\u202f257",
+    "[1,024]\n3",
+    "2,5 x 4",
+]
+SPREADSHEET_ERRORS = ["768,#REF!", "#N/A\t768", "3;#NV", "#¡VALOR!", "Err:502", "#####,768"]
 
 
 @pytest.fixture
@@ -28,7 +40,7 @@ def test_presets_have_the_published_sizes(name, leaves, parameters):
     assert (len(PRESETS[name]), sum(map(math.prod, PRESETS[name]))) == (leaves, parameters)
 
 
-@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig"])
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
 @pytest.mark.parametrize(
     "text",
     [
@@ -42,7 +54,8 @@ def test_presets_have_the_published_sizes(name, leaves, parameters):
 )
 def test_shapes_as_people_write_them(text, encoding, tmp_path):
     (tmp_path / "file").write_text(text, encoding)
-    assert read_shapes(tmp_path / "file") == [(3, 4), (5,), ()]
+    named = ["utf-16"] if encoding == "utf-16" else []
+    assert read_shapes(tmp_path / "file", *named) == [(3, 4), (5,), ()]
 
 
 @pytest.mark.parametrize(
@@ -51,16 +64,67 @@ def test_shapes_as_people_write_them(text, encoding, tmp_path):
         ("3x4\n3x-4", "line 2, '3x-4', is not a shape"),
         ("2.5", "line 1"),
         ("[[3, null]]", "not part of a list of sizes"),
+        ("3x4\n50,257 x 768", "line 2, '50,257 x 768', is ambiguous"),
+        *[(line, "is ambiguous") for line in AMBIGUOUS],
+        ("3x4\n#DIV/0!,768", "line 2, '#DIV/0!,768', holds a spreadsheet's error"),
+        *[(line, "spreadsheet's error") for line in SPREADSHEET_ERRORS],
+        ("fc1,50 257", "is not a shape"),
+        pytest.param("[" * 200 + "]" * 200, "more than 100 levels", id="deep"),
+        pytest.param('{"a":' * 10**5 + "[]" + "}" * 10**5, "more than 100 levels", id="deeper"),
+        pytest.param("3\n" * 10_001, "the limit is 10,000", id="many"),
+        ("3\n" + "1x" * 40 + "1", "shape 2 is beyond the limit of 32 axes"),
+        (f"[[3], [0, {10**30}]]", "shape 2 is beyond the limit"),
         ("# nothing", "no shape"),
         (None, "cannot read"),
     ],
 )
 def test_a_bad_file_is_named(text, message, tmp_path, capsys):
     if text is not None:
-        (tmp_path / "file").write_text(text)
+        (tmp_path / "file").write_text(text, "utf-8")
     with pytest.raises(SystemExit, match="2"):
         main(["bench", "--shapes", str(tmp_path / "file")])
-    assert message in capsys.readouterr().err
+    (line,) = capsys.readouterr().err.splitlines()
+    assert message in line
+
+
+@pytest.mark.parametrize(
+    ("text", "expected"),
+    [
+        (
+            "3,3,128,128\n(128,256)\n256 512\n768\t768",
+            [(3, 3, 128, 128), (128, 256), (256, 512), (768, 768)],
+        ),
+        ("#note\n#Note\n### 2 layers\n1024,512  # was #REF!\n2x3 x 4", [(1024, 512), (2, 3, 4)]),
+        ('{"w": [2], "w": [3]}', [(2,), (3,)]),
+    ],
+)
+def test_what_is_not_ambiguous_is_read(text, expected, tmp_path):
+    (tmp_path / "file").write_text(text)
+    assert read_shapes(tmp_path / "file") == expected
+
+
+def test_shapes_too_large_for_memory_get_one_line(tmp_path):
+    (tmp_path / "file").write_text("1000000x1000000", "utf-16")
+    with pytest.raises(SystemExit, match=r"^The shapes hold 1,000,000,000,000 .* limit here .*$"):
+        main(["bench", "--shapes", str(tmp_path / "file"), "--encoding", "utf-16"])
+
+
+class LargeValuesOnly(gr.Compressor):
+    @staticmethod
+    def compress(tensor):
+        return jnp.where(abs(tensor) > abs(tensor).max() / 500, tensor, 0), None
+
+    @staticmethod
+    def decompress(payload, ctx):
+        return payload
+
+
+@pytest.mark.slow
+def test_the_error_sees_small_rows_and_columns():
+    # This keeps nearly all of white noise, and nearly all of an uneven gradient's norm.
+    _, lossy, int4 = measure([(256, 128)], {"lossy": LargeValuesOnly, "int4": "int4"}, rounds=1)
+    assert lossy.error > 0.9
+    assert 0.05 < int4.error < 0.25
 
 
 @pytest.mark.parametrize("encoding", ["utf-16", "utf-32", "cp1252"])

@@ -2,6 +2,7 @@
 
 import argparse
 import contextlib
+import functools
 import json
 import math
 import os
@@ -14,32 +15,40 @@ import jax
 from gradreduce import cluster
 from gradreduce.cli._measure import BASELINE, Measurement, describe_setup, measure
 from gradreduce.cli._options import integer_from
-from gradreduce.cli._shapes import FORMAT, PRESETS, Shapes, read_shapes
+from gradreduce.cli._shapes import FORMAT, PRESETS, UTF_8, Shapes, read_shapes
 from gradreduce.compression import TwoBit
 from gradreduce.compression._registry import BY_NAME
 
 # A smaller gain is within the noise, and not worth any loss of accuracy.
 WORTHWHILE = 1.2
+# The gradients, their exact mean, the result, a residual, and one to work in.
+COPIES = 5
+
+_FEWER = "List fewer or smaller shapes, such as those of one layer."
 
 _DESCRIPTION = """\
 Time each compressor beside a plain pmean, on this job's devices and link, and recommend one or
 none. To measure a link between processes: gradreduce run -np 2 gradreduce bench"""
 
 _NOTE = """\
-Bytes are one replica's. Error is that of one step on Gaussian noise, relative to the exact
-mean; real gradients compress better, and error feedback sends the rest later."""
+Bytes are one replica's. Error is the median row's in one step, relative to the exact mean, on noise
+whose rows and columns fall off as 1/i. Each value counts beside its own typical size, as under
+Adam. Error feedback sends the rest later."""
 
 
 def define_bench(parser: argparse.ArgumentParser) -> None:
     parser.description = _DESCRIPTION
-    parser.set_defaults(handler=_bench)
+    parser.set_defaults(handler=functools.partial(_bench, parser))
     source = parser.add_mutually_exclusive_group()
     source.add_argument(
         "--preset",
         choices=PRESETS,
         help="a model's gradient shapes (default: matrices, which is eight of 1024x1024)",
     )
-    source.add_argument("--shapes", type=_shapes, metavar="FILE", help=f"your own: {FORMAT}")
+    source.add_argument("--shapes", type=Path, metavar="FILE", help=f"your own: {FORMAT}")
+    parser.add_argument(
+        "--encoding", default=UTF_8, metavar="NAME", help="that file's, if it is not UTF-8"
+    )
     parser.add_argument(
         "--compressors",
         nargs="+",
@@ -54,29 +63,41 @@ def define_bench(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--json", action="store_true", help="print one line of JSON")
 
 
-def _shapes(name: str) -> Shapes:
+def _shapes(parser: argparse.ArgumentParser, options: argparse.Namespace) -> Shapes:
+    if options.shapes is None:
+        return PRESETS[options.preset or "matrices"]
     try:
-        return read_shapes(Path(name))
+        return read_shapes(options.shapes, options.encoding)
     except OSError as error:
-        raise argparse.ArgumentTypeError(f"cannot read {name}: {error.strerror}") from None
-    except UnicodeError:
-        raise argparse.ArgumentTypeError(f"{name} is not UTF-8 text. Save it as UTF-8.") from None
+        fault = f"cannot read it: {error.strerror}"
+    except (UnicodeError, LookupError):
+        fault = (
+            f"it is not text in {options.encoding.removesuffix('-sig')}. Save it as UTF-8, or "
+            f"name its encoding, as in --encoding utf-16"
+        )
     except ValueError as error:
-        raise argparse.ArgumentTypeError(f"{name}: {error}. Give {FORMAT}") from None
+        fault = f"{error}. Give {FORMAT}"
+    parser.exit(2, f"{parser.prog}: {options.shapes}: {fault}.\n")
 
 
-def _bench(options: argparse.Namespace) -> int:
-    shapes = options.shapes or PRESETS[options.preset or "matrices"]
+def _bench(parser: argparse.ArgumentParser, options: argparse.Namespace) -> int:
+    shapes = _shapes(parser, options)
+    elements = sum(map(math.prod, shapes))
     compressors = {name: TwoBit("auto") if name == "2bit" else name for name in options.compressors}
     with _stdout_to_stderr():
         cluster.init()
         if cluster.size() > 1:
             _check_same_work(repr((shapes, list(compressors), options.rounds)))
-        results = measure(shapes, compressors, options.rounds)
+        _check_memory(elements)
+        try:
+            results = measure(shapes, compressors, options.rounds)
+        except (MemoryError, jax.errors.JaxRuntimeError) as error:
+            if not isinstance(error, MemoryError) and "RESOURCE_EXHAUSTED" not in str(error):
+                raise
+            sys.exit(f"Memory ran out with {elements:,} values. {_FEWER}")
     if cluster.rank() != 0:
         return 0
     name, reason = recommend(results)
-    elements = sum(map(math.prod, shapes))
     if options.json:
         report = {
             "setup": describe_setup(),
@@ -122,6 +143,22 @@ def table(measurements: list[Measurement]) -> str:
         for name, time_ms, speedup, sent, error in measurements
     ]
     return "\n".join(lines)
+
+
+def _check_memory(elements: int) -> None:
+    """Refuses beforehand, since a machine that runs out kills a process without a word."""
+    if limit := (jax.local_devices()[0].memory_stats() or {}).get("bytes_limit"):
+        room = limit
+    elif hasattr(os, "sysconf"):
+        replicas = jax.local_device_count() * cluster.local_size()
+        room = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") // replicas
+    else:
+        return
+    if elements > (most := room // (4 * COPIES)):
+        sys.exit(
+            f"The shapes hold {elements:,} values. Each replica needs {COPIES} float32 copies, so "
+            f"the limit here is {most:,}. {_FEWER}"
+        )
 
 
 def _check_same_work(work: str) -> None:

@@ -1,6 +1,6 @@
 """Side-by-side timing of exchanges over all devices of a job, with their bytes and error."""
 
-import math
+import functools
 import platform
 import random
 import statistics
@@ -27,12 +27,12 @@ class Measurement(NamedTuple):
     time_ms: float
     speedup: float
     bytes_per_step: int
-    error: float  # of the first step's result, relative to the exact mean
+    error: float  # of the median row of the first step's result, relative to the exact mean
 
 
 def measure(shapes: Shapes, compressors: Mapping[str, Any], rounds: int) -> list[Measurement]:
     """The baseline, then each compressor. Every process must call it."""
-    grads = random_gradients(shapes)
+    grads = _made_uneven(random_gradients(shapes))
     like = [jax.ShapeDtypeStruct(shape, jnp.float32) for shape in shapes]
     baseline = plain_mean(grads)
     found, baseline_times = [], []
@@ -40,7 +40,7 @@ def measure(shapes: Shapes, compressors: Mapping[str, Any], rounds: int) -> list
     for name, compressor in compressors.items():
         reducer = DistributedGradReducer(AXIS, compression=compressor)
         update = repeated_update(reducer, grads)
-        error = _relative_error(update()[0], baseline())
+        error = float(np.median(np.asarray(_row_errors(update()[0], baseline()))[0]))
         times = median_ms({BASELINE: baseline, name: update}, rounds, warmup=3)
         traffic = reducer.traffic(like, jax.device_count())
         found.append((name, times[name], traffic.bytes_per_step, error))
@@ -112,15 +112,27 @@ def describe_setup() -> str:
     )
 
 
-def _relative_error(reduced: list[Array], exact: list[Array]) -> float:
-    wrong, whole = np.asarray(_squared_norms(reduced, exact))[0]
-    return math.sqrt(wrong / whole)
+def _as_rows(x: Array) -> tuple[Array, Array]:
+    """`x` as a matrix, and the typical size of its values: rows and columns fall off as 1/i."""
+    if x.ndim < 2 or x.size == 0:
+        return x.reshape(1, x.size), jnp.ones((1, 1), x.dtype)
+    matrix = x.reshape(-1, x.shape[-1])
+    rows, columns = (jnp.arange(1, count + 1, dtype=x.dtype) for count in matrix.shape)
+    return matrix, 1 / jnp.outer(rows, columns)
+
+
+@functools.partial(jax.pmap, donate_argnums=0)
+def _made_uneven(grads: list[Array]) -> list[Array]:
+    return [jnp.multiply(*_as_rows(x)).reshape(x.shape) for x in grads]
 
 
 @jax.pmap
-def _squared_norms(reduced: list[Array], exact: list[Array]) -> Array:
-    norms = [
-        jnp.stack([jnp.sum(lax.square(a - b)), jnp.sum(lax.square(b))])
-        for a, b in zip(reduced, exact, strict=True)
-    ]
-    return jnp.sum(jnp.stack(norms), axis=0)
+def _row_errors(reduced: list[Array], exact: list[Array]) -> Array:
+    """Each value counts beside its own typical size, as it does once Adam has rescaled it."""
+
+    def norms(x: Array) -> Array:
+        norms: Array = jnp.linalg.norm(jnp.divide(*_as_rows(x)), axis=1)
+        return norms
+
+    pairs = zip(reduced, exact, strict=True)
+    return jnp.concatenate([norms(a - b) / norms(b) for a, b in pairs if b.size])
