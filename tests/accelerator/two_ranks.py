@@ -1,4 +1,4 @@
-"""One of two ranks: reduces with each compressor named, updates a table, and prints what it found."""
+"""One of two ranks: reduces with each compressor named, updates a table, and reports on both."""
 
 import hashlib
 import json
