@@ -2,7 +2,7 @@
 
     python examples/denoise.py
     python examples/denoise.py --images ~/Pictures --compression powersgd
-    gradreduce run -np 2 python examples/denoise.py
+    gradreduce run -np 2 python examples/denoise.py --checkpoints run
 
 It needs the demo extra. The default photographs ship inside scikit-image, and
 support/photographs.py credits them.
@@ -19,6 +19,7 @@ import numpy as np
 import optax
 from jax import Array
 from support import options, photographs, picture
+from support.options import say
 from tqdm import tqdm
 
 import gradreduce as gr
@@ -31,6 +32,7 @@ CHANNELS = (12, 32, 32, 32, 12)
 BATCH_SIZE = 16  # Over all devices together.
 PATCH_SIDE = 40
 SCORED_SIDE = 300
+SAVE_EVERY = 250
 
 
 def init_params(key: Array) -> Params:
@@ -77,18 +79,33 @@ def train(
     reducer: gr.DistributedGradReducer,
     images: Sequence[photographs.Pixels],
     steps: int,
-) -> Params:
+    checkpoints: str | None,
+) -> Params | None:
+    """Returns None if the run was asked to stop before its last step."""
     schedule = optax.warmup_cosine_decay_schedule(0, 3e-3, steps // 20, steps)
-    # No momentum: a compressor's residual already delays the gradient, and both together overshoot.
-    step = gr.TrainStep(loss_fn, optax.adam(schedule, b1=0.0), reducer)
-    state = step.init(params, key=jax.random.key(1))
+    step = gr.TrainStep(loss_fn, optax.adam(schedule), reducer)
+    state, rng = step.init(params, key=jax.random.key(1)), np.random.default_rng(0)
+    done = (gr.latest_checkpoint(checkpoints) or 0) if checkpoints else 0
+    if checkpoints and done:
+        state = gr.restore_checkpoint(checkpoints, state, done)
+        # All ranks saved the same position, so it serves any number of them.
+        rng.bit_generator.state = gr.checkpoint_metadata(checkpoints, done)[0]
+        say(f"Resuming from step {done}.")
     size = options.divisible_batch_size(BATCH_SIZE)
-    batches = itertools.islice(photographs.random_patches(images, size, PATCH_SIDE), steps)
-    progress = tqdm(batches, "Training", steps, unit="step", mininterval=1, disable=gr.rank() > 0)
-    for batch in progress:
+    batches = photographs.random_patches(images, size, PATCH_SIDE, rng)
+    shown = {"initial": done, "unit": "step", "mininterval": 1, "disable": gr.rank() > 0}
+    for number in (progress := tqdm(range(done + 1, steps + 1), "Training", steps, **shown)):
         # Every process draws the whole batch and takes its share; the step divides that further.
-        state, metrics = step(state, np.split(batch, gr.size())[gr.rank()])
+        state, metrics = step(state, np.split(next(batches), gr.size())[gr.rank()])
         progress.set_postfix_str(f"1 - SSIM = {metrics.loss:.3f}", refresh=False)
+        if not checkpoints:
+            continue
+        is_stopping = gr.stop_requested()
+        if is_stopping or number % SAVE_EVERY == 0 or number == steps:
+            gr.save_checkpoint(checkpoints, state, number, keep=2, metadata=rng.bit_generator.state)
+        if is_stopping:
+            say(f"\nStopped after step {number}. The same command goes on from there.")
+            return None
     trained: Params = step.params(state)
     return trained
 
@@ -123,19 +140,18 @@ def make_reducer(name: str) -> gr.DistributedGradReducer:
     return gr.DistributedGradReducer(compression=compression)
 
 
-def say(message: str) -> None:
-    if gr.rank() == 0:
-        print(message, flush=True)
-
-
 def make_parser() -> argparse.ArgumentParser:
     parser = options.make_parser(__doc__, steps=1500)
     parser.add_argument("--images", type=Path, metavar="DIR", help="a folder of your photographs")
     parser.add_argument(
         "--compression",
-        default="2bit",
+        default="int4",
         metavar="NAME",
-        help="none, fp16, bf16, int8, 2bit, 1bit, topk or powersgd (default: %(default)s)",
+        help="none, fp16, bf16, int8, int4, int2, 2bit, 1bit, topk or powersgd "
+        "(default: %(default)s)",
+    )
+    parser.add_argument(
+        "--checkpoints", metavar="DIR", help="save here, also on SIGTERM, and resume from here"
     )
     parser.add_argument(
         "--output",
@@ -168,7 +184,9 @@ def main(argv: Sequence[str] | None = None) -> None:
         f"in {gr.size()} process{'es' if gr.size() > 1 else ''}\n"
         f"Compression: {reducer.compression}"
     )
-    last = train(first, reducer, data.training, args.steps)
+    last = train(first, reducer, data.training, args.steps, args.checkpoints)
+    if last is None:
+        return
     say("\n" + options.traffic_line(reducer, first, "uncompressed"))
     if gr.rank() == 0:
         report(first, last, data, args.output)

@@ -1,6 +1,7 @@
 """Devices, options and wording that the examples share."""
 
 import argparse
+import math
 import os
 from typing import Any
 
@@ -26,6 +27,12 @@ def divisible_batch_size(wanted: int) -> int:
     return wanted + -wanted % jax.device_count()
 
 
+def say(message: str) -> None:
+    """Prints once in a job."""
+    if gr.rank() == 0:
+        print(message, flush=True)
+
+
 def traffic_line(reducer: gr.DistributedGradReducer, grads_like: Any, baseline: str) -> str:
     """A lone device sends nothing, so there it tells what several would."""
     alone = jax.device_count() == 1
@@ -42,12 +49,18 @@ def make_parser(description: str | None, *, steps: int) -> argparse.ArgumentPars
         description=description, formatter_class=argparse.RawDescriptionHelpFormatter
     )
     parser.add_argument(
-        "--steps", type=_count, default=steps, help="training steps (default: %(default)s)"
+        "--steps", type=count, default=steps, help="training steps (default: %(default)s)"
     )
     return parser
 
 
-def _count(text: str) -> int:
+def count(text: str) -> int:
     if not text.isdecimal() or int(text) < 1:
         raise argparse.ArgumentTypeError(f"must be a whole number of at least 1; got {text!r}")
     return int(text)
+
+
+def positive(text: str) -> float:
+    if not 0 < float(text) < math.inf:
+        raise argparse.ArgumentTypeError(f"must be a number above 0; got {text!r}")
+    return float(text)

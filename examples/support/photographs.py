@@ -120,9 +120,11 @@ def _as_rgb(image: Image.Image) -> Image.Image:
     return Image.alpha_composite(page, image.convert("RGBA")).convert("RGB")
 
 
-def random_patches(photographs: Sequence[Pixels], count: int, side: int) -> Iterator[Pixels]:
-    """Endless batches of square patches, the same ones on every run."""
-    rng = np.random.default_rng(0)
+def random_patches(
+    photographs: Sequence[Pixels], count: int, side: int, rng: np.random.Generator | None = None
+) -> Iterator[Pixels]:
+    """Endless batches of square patches. The state of `rng` is the position among them."""
+    rng = rng or np.random.default_rng(0)
 
     def patch() -> Pixels:
         pixels = photographs[rng.integers(len(photographs))]

@@ -1,20 +1,34 @@
 """The demo, run as people run it."""
 
 import re
+import signal
 import sys
+import time
 from pathlib import Path
 
 import denoise
+import jax
 import jobs
 import numpy as np
 import pytest
 from PIL import Image
 from support import photographs, picture
 
+import gradreduce as gr
+
 pytestmark = pytest.mark.slow
 
 DEMO = Path(denoise.__file__)
-SHORT = ["--steps", "60"]
+SHORT = ["--steps", "60", "--compression", "bf16"]  # It compiles in a fraction of int4's time.
+
+
+@pytest.fixture(scope="module", autouse=True)
+def shared_programs():
+    """The runs compile much the same programs, so they share the tests' cache."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("JAX_COMPILATION_CACHE_DIR", jax.config.jax_compilation_cache_dir or "")
+        patch.setenv("JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS", "0")
+        yield
 
 
 def run_alone(arguments, folder):
@@ -43,7 +57,7 @@ def panels(path, side):
     return [[page[top : top + side, left : left + side] for left in lefts] for top in tops]
 
 
-def test_the_default_run_beats_any_blur_and_prints_true_scores(tmp_path):
+def test_a_shortened_default_run_beats_any_blur_and_prints_true_scores(tmp_path):
     from skimage import filters, metrics
 
     def measured(image, clean):
@@ -58,10 +72,12 @@ def test_the_default_run_beats_any_blur_and_prints_true_scores(tmp_path):
         error = metrics.mean_squared_error(image, clean) ** 0.5
         return error, metrics.peak_signal_noise_ratio(clean, image), ssim
 
-    result = run_alone([], tmp_path)
-    assert "4 (cpu)" in result.stdout and "TwoBit" in result.stdout and "100%" in result.stderr
+    result = run_alone(["--steps", "600"], tmp_path)
+    assert (
+        "4 (cpu)" in result.stdout and "Quantized(4)" in result.stdout and "100%" in result.stderr
+    )
     sent, uncompressed = traffic(result.stdout)
-    assert sent < uncompressed / 10
+    assert sent < uncompressed / 5
 
     rows = panels(tmp_path / "denoised.png", denoise.SCORED_SIDE)
     noisy, after = scores(result.stdout, "Noisy"), scores(result.stdout, "After")
@@ -81,7 +97,7 @@ def test_own_photographs_of_mixed_sizes_without_compression(tmp_path):
     second.convert("L").save(tmp_path / "b.png")
     third.convert("P").resize((1401, 903)).save(tmp_path / "c.gif")
     (tmp_path / "notes.txt").write_text("Holiday")
-    arguments = ["--images", ".", "--compression", "none", "--output", "out.png", *SHORT]
+    arguments = [*SHORT, "--images", ".", "--compression", "none", "--output", "out.png"]
     output = run_alone(arguments, tmp_path).stdout
     assert "Skipping notes.txt" in output and "2 to train on, 1 held out" in output
     assert scores(output, "After")[1] > scores(output, "Before")[1] + 1
@@ -95,7 +111,29 @@ def alone(tmp_path_factory):
     return run_alone(SHORT, tmp_path_factory.mktemp("alone")).stdout
 
 
-@pytest.mark.parametrize("start", [jobs.run, pytest.param(jobs.mpirun, marks=jobs.needs_mpirun)])
+def stopped_alone_then_launched(script, *, args, cwd, **layout):
+    run = cwd.with_name(f"{cwd.name}-run")
+    args = [*args, "--checkpoints", run]
+    with jobs.Process([sys.executable, script, *args], cwd=cwd) as process:
+        # The first step compiles, so the bar is drawn again as soon as that has ended.
+        while not re.search(r"\b[1-9]\d*/60", (so_far := process.so_far()).stderr):
+            assert so_far.status is None, so_far
+            time.sleep(0.01)
+        process.popen.send_signal(signal.SIGTERM)
+        (step,) = re.findall(r"Stopped after step (\d+)", process.wait().stdout)
+    result = jobs.run(script, args=args, cwd=cwd, **layout)
+    assert f"Resuming from step {step}." in result.stdout, result
+    rng = np.random.default_rng(0)
+    batches = photographs.random_patches(photographs.bundled().training, 16, 40, rng)
+    for _ in range(60):
+        next(batches)
+    assert gr.checkpoint_metadata(run) == [rng.bit_generator.state] * 2
+    return result
+
+
+@pytest.mark.parametrize(
+    "start", [stopped_alone_then_launched, pytest.param(jobs.mpirun, marks=jobs.needs_mpirun)]
+)
 def test_two_processes_match_one(start, alone, tmp_path):
     result = start(DEMO, processes=2, devices=2, args=SHORT, cwd=tmp_path)
     assert result.status == 0, result
@@ -103,6 +141,6 @@ def test_two_processes_match_one(start, alone, tmp_path):
     assert traffic(result.stdout) == traffic(alone)
     after = scores(result.stdout, "After")
     assert after[1] > scores(result.stdout, "Before")[1] + 1
-    # Rounding can move a value across a 2-bit threshold, so the runs drift a little.
+    # The sums are rounded in another order, so the runs drift a little.
     np.testing.assert_allclose(after, scores(alone, "After"), rtol=0.02)
     assert [path.name for path in tmp_path.iterdir()] == ["denoised.png"]
