@@ -5,11 +5,11 @@ import datetime
 import sys
 import traceback
 from collections.abc import Callable, Iterator
-from types import FrameType
+from types import FrameType, FunctionType, SimpleNamespace
 from typing import Any
 
 import jax
-from jax._src import cloud_tpu_init, distributed, xla_bridge
+from jax._src import cloud_tpu_init, compiler, distributed, xla_bridge
 from jax._src.interpreters.batching import BatchTracer
 from jax._src.interpreters.partial_eval import DynamicJaxprTracer
 from jaxlib import _jax
@@ -67,6 +67,17 @@ def bind_gloo(interface: str | None, address: str | None, around: Callable[[], A
         return xla_bridge.make_cpu_client(collectives)
 
     xla_bridge.register_backend_factory("cpu", make_backend, priority=0, fail_quietly=False)
+
+
+def cache_compilations_on_every_rank() -> None:
+    """Lets this process write to the compilation cache, which JAX leaves to process 0.
+
+    That serves accelerators. On the CPU each process has keys of its own, and would never hit.
+    """
+    write = compiler._cache_write
+    as_first = SimpleNamespace(global_state=SimpleNamespace(process_id=0))
+    scope = {**write.__globals__, "distributed": as_first}
+    compiler._cache_write = FunctionType(write.__code__, scope, argdefs=write.__defaults__)
 
 
 def _client() -> Any:

@@ -132,10 +132,10 @@ def test_a_wrong_secret_and_rubbish_are_turned_away_and_the_job_goes_on(machine,
     ]
     with socket.create_connection((LOOPBACK, port)):  # One that says nothing at all.
         for data in rubbish:
-            with socket.create_connection((LOOPBACK, port), 30) as stray:
-                with contextlib.suppress(ConnectionError):
-                    stray.sendall(data)
-                    assert b"signature" not in stray.makefile("rb").read()
+            stray = socket.create_connection((LOOPBACK, port), 30)
+            with stray, contextlib.suppress(ConnectionError):
+                stray.sendall(data)
+                assert b"signature" not in stray.makefile("rb").read()
         (tmp_path / "end-0").touch()
         result = host.wait()
     assert (result.status, result.stdout) == (0, "[0] run 0: 0 of 1\n"), result

@@ -122,8 +122,8 @@ caught = []
 for number in (signal.SIGTERM, signal.SIGUSR1, signal.SIGUSR2):
     signal.signal(number, lambda number, _: caught.append(number))
 loader = subprocess.Popen(["sleep", "100"])
-claim = pathlib.Path(os.environ["GRADREDUCE_RUN_DIRECTORY"], "asks-" + os.environ["GRADREDUCE_RANK"])
-claim.write_text(str(os.getpid()))
+directory, rank = os.environ["GRADREDUCE_RUN_DIRECTORY"], os.environ["GRADREDUCE_RANK"]
+pathlib.Path(directory, f"asks-{rank}").write_text(str(os.getpid()))
 print("ready")
 while not caught:
     time.sleep(0.01)

@@ -1,4 +1,4 @@
-"""Jobs started by mpirun, other launchers' variables, `jax.distributed`, and launchers on two machines."""
+"""Jobs started by other launchers, by `jax.distributed`, and by ours on two machines."""
 
 import contextlib
 import json
@@ -129,6 +129,23 @@ def test_a_spawned_worker_stays_out_of_the_job_and_knows_its_parents_place(fork)
     """
     result = fork.launcher(source, "-np", 2).wait()
     assert (result.status, result.lines(0)) == (0, ["[0, 2, 2, False]"]), result
+
+
+@pytest.mark.slow
+def test_every_rank_of_a_restarted_job_finds_its_programs_in_the_compilation_cache(fork, tmp_path):
+    source = f"""
+        import jax
+        import gradreduce as gr
+        jax.config.update("jax_compilation_cache_dir", {str(tmp_path)!r})
+        jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
+        events = []
+        jax.monitoring.register_event_listener(lambda event, **_: events.append(event))
+        gr.init()  # It compiles one collective.
+        print("hits", events.count("/jax/compilation_cache/cache_hits"))
+    """
+    for hits in range(2):
+        for result in reports_of(fork.ranks(source)):
+            assert f"hits {hits}" in result.stdout, result
 
 
 @pytest.fixture
