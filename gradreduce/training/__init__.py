@@ -5,6 +5,7 @@ from gradreduce.training._loss_scale import DynamicLossScale, FixedLossScale
 from gradreduce.training._optimizer import DistributedOptimizer
 from gradreduce.training._replicas import replicate, unreplicate
 from gradreduce.training._train_step import TrainStep
+from gradreduce.training._value_and_grad import value_and_grad
 
 __all__ = [
     "DistributedOptimizer",
@@ -14,4 +15,5 @@ __all__ = [
     "check_agreement",
     "replicate",
     "unreplicate",
+    "value_and_grad",
 ]

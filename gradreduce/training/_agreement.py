@@ -1,6 +1,7 @@
 """Checks that all processes are about to run the same program."""
 
 import dataclasses
+import hashlib
 import json
 from typing import Any
 
@@ -10,6 +11,7 @@ import numpy as np
 from gradreduce import cluster
 from gradreduce.core.paths import shown
 from gradreduce.reducer import DistributedGradReducer, treatments
+from gradreduce.training._replicas import Replicas, local_rows
 
 # These may be functions, so they are compared by their effect on each leaf.
 _PER_LEAF_OPTIONS = ("allreduce_filter", "ps_parameters", "compression")
@@ -27,6 +29,8 @@ def check_agreement(
         tree: The parameters, or any other pytree.
         reducer: If given, its options and how it would treat each leaf are compared too.
         name: What to call `tree` in the error.
+
+    >>> gr.check_agreement({"w": jnp.ones(3)}, gr.DistributedGradReducer(), name="params")
     """
     facts = {shown(path, name): _described(x) for path, x in jax.tree.leaves_with_path(tree)}
     facts[f"the order of the leaves of {name}"] = ", ".join(facts)
@@ -48,6 +52,27 @@ def check_agreement(
                     f"{theirs.get(subject, 'nothing')} and rank 0 has "
                     f"{first.get(subject, 'nothing')}. All ranks must use the same model, "
                     f"settings and batch shapes."
+                )
+
+
+def check_same_examples(parts: Any, replicas: Replicas) -> None:
+    """Where a replica spans processes, raises unless they fed it the same examples."""
+    if replicas.mesh is None or not replicas.grid.model_names:
+        return
+    rows = [local_rows(x) for x in jax.tree.leaves(parts)]
+    own = {
+        row: hashlib.sha256(b"".join(x[row].tobytes() for x in rows)).hexdigest()
+        for row in replicas.own_rows
+    }
+    seen: dict[str, tuple[int, str]] = {}
+    for rank, text in enumerate(cluster.allgather_text(json.dumps(own), "check_agreement(batch)")):
+        for row, digest in json.loads(text).items():
+            first, expected = seen.setdefault(row, (rank, digest))
+            if digest != expected:
+                raise ValueError(
+                    f"Ranks {first} and {rank} both hold part of replica {row}, but gave it "
+                    f"different examples. Give them the same batch, or lay out the mesh so that "
+                    f"its axes {replicas.grid.model_names} stay within a process."
                 )
 
 

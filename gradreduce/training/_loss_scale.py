@@ -1,5 +1,7 @@
 """Loss scaling, which keeps float16 gradients from vanishing."""
 
+import collections
+import warnings
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -10,6 +12,7 @@ from gradreduce.core.checks import is_finite_number, whole_number
 
 # Its reciprocal is still a normal float32.
 _LARGEST_SCALE = 2.0**126
+_OVERFLOWS_BEFORE_WARNING = 5
 
 
 class LossScaleState(NamedTuple):
@@ -19,7 +22,13 @@ class LossScaleState(NamedTuple):
 
 @dataclass(frozen=True)
 class FixedLossScale:
-    """Multiplies the loss by `scale`, and skips steps whose gradient is not finite."""
+    """Multiplies the loss by `scale`, and skips steps whose gradient is not finite.
+
+    >>> step = gr.TrainStep(lambda w, x: w * x.sum(), optax.sgd(1), loss_scale=gr.FixedLossScale(8))
+    >>> state, metrics = step(step.init(0.0), np.full(8, np.inf))
+    >>> bool(metrics.skipped), float(step.params(state))
+    (True, 0.0)
+    """
 
     scale: float
 
@@ -34,6 +43,11 @@ class DynamicLossScale:
 
     A step that overflows is skipped and divides the scale by `factor`, never below 1. After
     `window` clean optimizer steps in a row the scale is multiplied by `factor`.
+
+    >>> scale = gr.DynamicLossScale(initial_scale=1024)
+    >>> step = gr.TrainStep(lambda w, x: w * x.sum(), optax.sgd(1), loss_scale=scale)
+    >>> float(step(step.init(0.0), np.full(8, np.inf))[1].loss_scale)
+    512.0
     """
 
     initial_scale: float = 2.0**15
@@ -82,3 +96,32 @@ def next_scale(
     scale = jnp.where(grows, jnp.minimum(state.scale * option.factor, _LARGEST_SCALE), state.scale)
     scale = jnp.where(skipped, jnp.maximum(scale / option.factor, 1), scale)
     return LossScaleState(scale, jnp.where(grows, 0, clean_steps))
+
+
+class OverflowWatch:
+    """Warns when windows keep overflowing at a scale that cannot fall. It waits for no step."""
+
+    def __init__(self) -> None:
+        self._pending: collections.deque[Array] = collections.deque()
+        self._in_a_row = 0
+
+    @staticmethod
+    def outcome(before: LossScaleState, after: LossScaleState, counts: Any, skipped: Any) -> Array:
+        """The scale if a window overflowed and left it as it was, -1 if one counted, or else 0."""
+        is_stuck = skipped & (after.scale == before.scale)
+        return jnp.where(is_stuck, after.scale, jnp.where(counts, -1.0, 0.0))
+
+    def note(self, outcome: Array) -> None:
+        self._pending.append(outcome)
+        while self._pending and self._pending[0].is_ready():
+            scale = float(self._pending.popleft())
+            self._in_a_row = 0 if scale < 0 else self._in_a_row + (scale > 0)
+            if scale > 0 and self._in_a_row == _OVERFLOWS_BEFORE_WARNING:
+                warnings.warn(
+                    f"{self._in_a_row} optimizer steps in a row were skipped, because gradients "
+                    f"are not finite at a loss scale of {scale:g}, which will not fall further. "
+                    f"Nothing is being trained. Use a smaller fixed loss_scale, which may be "
+                    f"below 1, compute in bfloat16, or look for a NaN in the data or the model.",
+                    RuntimeWarning,
+                    stacklevel=4,
+                )

@@ -1,6 +1,7 @@
 """What a model carries beside the parameters that are trained: frozen leaves, and its state."""
 
 import sys
+from collections.abc import Collection
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -11,6 +12,7 @@ from jax import Array
 
 from gradreduce.core.axis import Axis
 from gradreduce.core.paths import shown
+from gradreduce.core.row_tensor import is_rows
 from gradreduce.reducer import DistributedGradReducer
 
 
@@ -25,27 +27,41 @@ class Frozen:
     objects: tuple[tuple[int, Any], ...] = field(metadata={"static": True})
 
 
-def partition(model: Any) -> tuple[Any, Frozen]:
-    """Returns `model` with None in place of every leaf that is not a float array, and those."""
-    named, structure = jax.tree.flatten_with_path(_with_numbers_as_arrays(model))
-    trained, arrays, places, objects = [], {}, [], []
-    for position, (path, leaf) in enumerate(named):
-        is_array = isinstance(leaf, Array | np.ndarray | np.generic)
-        is_trained = is_array and jnp.issubdtype(leaf.dtype, jnp.inexact)
-        trained.append(leaf if is_trained else None)
-        if is_array and not is_trained:
-            arrays[jax.tree_util.keystr(path)] = leaf
-            places.append((position, jax.tree_util.keystr(path)))
-        elif not is_array:
-            objects.append((position, leaf))
-    return jax.tree.unflatten(structure, trained), Frozen(
-        arrays, structure, tuple(places), tuple(objects)
+def by_path(tree: Any, is_leaf: Any = None) -> dict[str, Any]:
+    return {jax.tree_util.keystr(path): x for path, x in jax.tree.leaves_with_path(tree, is_leaf)}
+
+
+def map_by_path(function: Any, tree: Any, prefix: str = "", is_leaf: Any = is_rows) -> Any:
+    """Maps `function(path, leaf)` over `tree`, with paths as text and RowTensors whole."""
+    return jax.tree.map_with_path(
+        lambda path, x: function(shown(path, prefix), x), tree, is_leaf=is_leaf
     )
 
 
+def without(tree: Any, paths: Collection[str]) -> Any:
+    return map_by_path(lambda path, x: None if path in paths else x, tree)
+
+
+def partition(model: Any) -> tuple[Any, Frozen]:
+    """Returns `model` with None in place of every leaf that is not a float array, and those."""
+    model = _with_arrays_for(float | complex, model)
+
+    def is_trained(leaf: Any) -> bool:
+        return _is_array(leaf) and jnp.issubdtype(leaf.dtype, jnp.inexact)
+
+    return jax.tree.map(lambda x: x if is_trained(x) else None, model), _frozen(model, is_trained)
+
+
+def freeze(tree: Any) -> Frozen:
+    """All of `tree`, in a form that jit takes whatever its leaves are. `combine` undoes it."""
+    return _frozen(_with_arrays_for(int | float | complex, tree), lambda _: False)
+
+
 def combine(trained: Any, frozen: Frozen) -> Any:
-    """Undoes `partition`."""
-    leaves = frozen.structure.flatten_up_to(trained)
+    """Undoes `partition`, or with None for `trained`, `freeze`. The containers are new."""
+    leaves = [None] * frozen.structure.num_leaves
+    if trained is not None:
+        leaves = frozen.structure.flatten_up_to(trained)
     for position, key in frozen.array_places:
         leaves[position] = frozen.arrays[key]
     for position, value in frozen.objects:
@@ -53,14 +69,57 @@ def combine(trained: Any, frozen: Frozen) -> Any:
     return frozen.structure.unflatten(leaves)
 
 
-def _with_numbers_as_arrays(model: Any) -> Any:
-    """A Python float is a parameter, except in an Equinox module, where it is a setting."""
+def _frozen(tree: Any, is_trained: Any) -> Frozen:
+    arrays, places, objects = {}, [], []
+    named, structure = jax.tree.flatten_with_path(tree)
+    for position, (path, leaf) in enumerate(named):
+        if not _is_array(leaf):
+            objects.append((position, leaf))
+        elif not is_trained(leaf):
+            arrays[key := jax.tree_util.keystr(path)] = leaf
+            places.append((position, key))
+    return Frozen(arrays, structure, tuple(places), tuple(objects))
+
+
+def _is_array(leaf: Any) -> bool:
+    return isinstance(leaf, Array | np.ndarray | np.generic | jax.ShapeDtypeStruct)
+
+
+def _with_arrays_for(numbers: Any, tree: Any) -> Any:
+    """A Python number is data, except in an Equinox module, where it is a setting."""
     equinox = sys.modules.get("equinox")
     return jax.tree.map(
-        lambda leaf: jnp.asarray(leaf) if isinstance(leaf, float | complex) else leaf,
-        model,
+        lambda leaf: (
+            jnp.asarray(leaf) if isinstance(leaf, numbers) and not _is_array(leaf) else leaf
+        ),
+        tree,
         is_leaf=lambda node: equinox is not None and isinstance(node, equinox.Module),
     )
+
+
+def is_live_module(node: Any) -> bool:
+    nnx = sys.modules.get("flax.nnx")
+    return nnx is not None and isinstance(node, nnx.Module)
+
+
+def call_with_shared(function: Any, *args: Any, shared: Frozen, axis: Axis, **keywords: Any) -> Any:
+    """Calls `function(*args, *shared)`, and refuses a change to `shared`, which would be lost."""
+    values = own_copy(combine(None, shared), axis)
+    modules = {path: x for path, x in by_path(values, is_live_module).items() if is_live_module(x)}
+    before = by_path(modules)
+    result = function(*args, *values, **keywords)
+    for path, module in modules.items():
+        if changes({path: module}, before):
+            raise TypeError(
+                f"The Flax NNX module shared{path} was changed by the call, and the change would "
+                f"be lost. Call .eval() on it first, or keep what changes in the model state."
+            )
+    return result
+
+
+def changes(tree: Any, before: dict[str, Any]) -> dict[str, Array]:
+    """The leaves of `tree` that are not the very ones in `before`. Only those need averaging."""
+    return {path: jnp.asarray(x) for path, x in by_path(tree).items() if x is not before.get(path)}
 
 
 def own_copy(model_state: Any, axis: Axis) -> Any:
@@ -84,8 +143,7 @@ def own_copy(model_state: Any, axis: Axis) -> Any:
 
 def check_returned(new: Any, old: Any) -> None:
     def layout(tree: Any) -> dict[str, Any]:
-        named = jax.tree.leaves_with_path(tree)
-        shapes = {shown(path, "model_state"): jnp.shape(x) for path, x in named}
+        shapes = {f"model_state{path}": jnp.shape(x) for path, x in by_path(tree).items()}
         return {**shapes, "its structure": jax.tree.structure(tree)}
 
     given, returned = layout(old), layout(new)

@@ -1,3 +1,5 @@
+import warnings
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -83,3 +85,31 @@ def test_skipped_windows_do_not_use_up_the_warm_up(steps):
     step = gr.TrainStep(linear, optax.sgd(1), reducer, loss_scale="dynamic")
     state, _ = train(step, step.init(0.0), [OVERFLOW] * steps + [CLEAN / 8] * 2 * steps)
     assert step.params(state) == -0.125  # The second clean window is below the threshold.
+
+
+@pytest.mark.parametrize("ends", ["in full", pytest.param("flushed", marks=pytest.mark.slow)])
+def test_model_state_goes_back_to_before_a_skipped_window(ends):
+    def loss(w, x, model_state):
+        return linear(w, x), model_state + 1
+
+    reducer = Reducer(accumulation_steps=2 if ends == "in full" else 3)
+    step = gr.TrainStep(loss, optax.sgd(1), reducer, loss_scale=8)
+    state, seen = step.init(0.0, model_state=0.0), []
+    for window in ([CLEAN, CLEAN], [CLEAN, OVERFLOW], [OVERFLOW, CLEAN], [CLEAN, CLEAN]):
+        state, _ = train(step, state, window)
+        state = state if ends == "in full" else step.flush(state)
+        seen.append(float(step.model_state(state)))
+    assert seen == [2, 2, 2, 4]
+
+
+def test_gradients_that_overflow_at_any_scale_are_warned_of():
+    def loss(w, x):
+        return jnp.sum(w.astype(jnp.float16) * x.astype(jnp.float16)).astype(jnp.float32) * 1e3
+
+    step = gr.TrainStep(loss, optax.sgd(1), loss_scale=gr.DynamicLossScale(64))
+    with warnings.catch_warnings(action="error"):
+        state, history = train(step, step.init(0.0), [1e3 * CLEAN] * 10)
+    assert history[-1].grad_norm == np.inf
+    with pytest.warns(RuntimeWarning, match="loss scale of 1,") as caught:
+        train(step, state, [1e3 * CLEAN] * 10)
+    assert [warning.filename for warning in caught] == [train.__code__.co_filename]

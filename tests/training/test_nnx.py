@@ -4,7 +4,8 @@ import numpy as np
 import optax
 import pytest
 from flax import nnx
-from replicas import agreed, assert_close
+from models import grid_of
+from replicas import agreed, assert_close, normal
 
 import gradreduce as gr
 
@@ -38,3 +39,35 @@ def test_an_embed_layer_gets_a_sparse_gradient(read):
     step = gr.TrainStep(loss, gr.rowwise_sgd(1), rows=lambda ids: {"embedding": ids})
     state, _ = step(step.init(params), np.full(8, 3))
     assert_close(step.params(state)["embedding"][...], params["embedding"][...].at[3].add(-1))
+
+
+class Net(nnx.Module):
+    def __init__(self):
+        self.linear = nnx.Linear(4, 6, rngs=nnx.Rngs(0))
+        self.norm = nnx.BatchNorm(6, momentum=0.5, axis_name="data", rngs=nnx.Rngs(0))
+        self.dropout = nnx.Dropout(0.5, rngs=nnx.Rngs(0))
+
+    def __call__(self, x):
+        return jnp.sin(self.norm(self.linear(x))).mean(), self.dropout(jnp.ones(64))
+
+
+@pytest.mark.slow
+def test_value_and_grad_takes_a_live_module_and_keeps_its_changes():
+    x, alone, model = normal(0, 8, 4), Net(), Net()
+    alone.norm.axis_name = None
+    expected = nnx.jit(nnx.value_and_grad(Net.__call__, has_aux=True))(alone, x)
+    grad_fn = gr.value_and_grad(Net.__call__, gr.DistributedGradReducer(), has_aux=True)
+    with jax.set_mesh(grid_of((4, 2))):
+        (loss, masks), grads = nnx.jit(lambda model, x: grad_fn(model, x))(model, x)
+    assert_close((loss, grads), (expected[0][0], expected[1]))
+    assert_close(*(nnx.state(net, (nnx.BatchStat, nnx.RngCount)) for net in (model, alone)))
+    assert len({tuple(mask) for mask in np.asarray(masks)}) == 4
+
+
+def test_a_shared_module_may_be_read_but_not_changed():
+    step = gr.TrainStep(lambda w, x, teacher: w * teacher(x)[0], optax.sgd(1))
+    teacher, x = Net(), normal(0, 8, 4)
+    with pytest.raises(TypeError, match=r"shared\[0\] was changed"):
+        step(step.init(0.0), x, teacher)
+    teacher.eval()
+    assert_close(step.params(step(step.init(0.0), x, teacher)[0]), -teacher(x)[0])

@@ -70,7 +70,7 @@ def test_rowwise_steps_never_copy_the_table(optimizer, steps, loss_scale):
     step = gr.TrainStep(loss, optimizer, reducer, rows=rows, loss_scale=loss_scale, mesh=mesh_of(2))
     params = {**PARAMS, "table": np.zeros((54321, 4), np.float32)}
     state = step.init(params, example_batch=BATCHES[0])
-    compiled = step._step.lower(state, step._replicas.split(BATCHES[0])).compile()
+    compiled = step.lower(state, BATCHES[0]).compile()
     assert compiled.memory_analysis().temp_size_in_bytes < params["table"].nbytes / 10
     lines = compiled.as_text().splitlines()
     assert not [line for line in lines if "54321" in line and " copy(" in line]

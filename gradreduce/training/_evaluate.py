@@ -1,0 +1,120 @@
+"""The mean of a function over all processes' examples, in batches of any lengths and number."""
+
+import json
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from gradreduce import cluster
+from gradreduce.core.axis import Axis, AxisName
+from gradreduce.core.dtypes import is_key, widen
+from gradreduce.training._partition import Frozen, by_path, call_with_shared, combine, map_by_path
+from gradreduce.training._replica_step import TrainState
+from gradreduce.training._replicas import check_batch_leaf, dtype_of, own_examples
+
+
+def sums_of(
+    fn: Callable[..., Any], axis_name: AxisName, state: TrainState, padded: Any, shared: Frozen
+) -> tuple[Array, Any]:
+    """One replica's count of real examples, and the sums of their values."""
+    batch, is_real = padded
+    params = combine(state.params, state.frozen)
+    values = call_with_shared(fn, params, batch, shared=shared, axis=Axis.bind(axis_name))
+
+    def summed(path: str, x: Any) -> Array:
+        if jnp.shape(x)[:1] != is_real.shape:
+            raise TypeError(
+                f"fn must give one value for each example, so that padding can be left out, but "
+                f"for {len(is_real)} examples {path} has shape {jnp.shape(x)}. Take no mean."
+            )
+        x = widen(x) if jnp.issubdtype(x.dtype, jnp.inexact) else x.astype(float)
+        return jnp.where(jnp.expand_dims(is_real, range(1, x.ndim)), x, 0).sum(0)
+
+    return is_real.sum(), map_by_path(summed, values, "its result")
+
+
+def mean_over(
+    sums: Callable[[Any], Any], batches: Iterable[Any], own_replicas: int, in_job: bool
+) -> Any:
+    """Adds up `sums((batch, is_real))` in float64, and divides by the count."""
+    totals = None
+    for padded in _in_step(batches, own_replicas, in_job):
+        added = jax.tree.map(lambda x: np.asarray(x) * np.float64(1), sums(padded))
+        totals = added if totals is None else jax.tree.map(np.add, totals, added)
+    if totals is None:
+        raise ValueError("batches holds no example on any process, so there is no mean.")
+    return jax.tree.map(lambda total: total / totals[0], totals[1])
+
+
+def _in_step(batches: Iterable[Any], own_replicas: int, in_job: bool) -> Iterator[tuple[Any, Any]]:
+    """Padded batches with their masks, of equal shapes and number on all processes.
+
+    A process whose next batch has another form than the round's, or that has none, sends padding.
+    """
+    remaining = (batch for batch in map(_on_host, batches) if _length(batch))
+    batch, structure = next(remaining, None), None
+    lengths: dict[str, int] = {}
+    while True:
+        own = None if batch is None else [json.dumps(_form(batch)), _length(batch)]
+        structure = structure if batch is None else jax.tree.structure(batch)
+        text = json.dumps([own, structure is None])
+        texts = cluster.allgather_text(text, "evaluate") if in_job else [text]
+        offers, is_new = zip(*map(json.loads, texts), strict=True)
+        if not any(offers):
+            return
+        first, (form, _) = next((rank, offer) for rank, offer in enumerate(offers) if offer)
+        if any(is_new):  # A process without any batch must learn what one looks like.
+            structure = cluster.broadcast_object(structure, first)
+        longest = max(offer[1] for offer in offers if offer and offer[0] == form)
+        # Lengths only grow, so that a short last batch compiles nothing.
+        length = lengths[form] = max(lengths.get(form, 0), longest + -longest % own_replicas)
+        if own is not None and own[0] == form:
+            rows = np.minimum(np.arange(length), _length(batch) - 1)
+            yield (
+                jax.tree.map(lambda x, rows=rows: x[rows] if np.ndim(x) else x, batch),
+                np.arange(length) < _length(batch),
+            )
+            batch = next(remaining, None)
+        else:
+            zeros = [_zeros(length, *leaf) for leaf in json.loads(form).values()]
+            yield jax.tree.unflatten(structure, zeros), np.zeros(length, bool)
+
+
+def _on_host(batch: Any) -> Any:
+    def own(path: str, x: Any) -> Any:
+        check_batch_leaf(path, x)
+        return own_examples(x)
+
+    return map_by_path(own, batch, "batch")
+
+
+def _length(batch: Any) -> int:
+    lengths = {path: len(x) for path, x in by_path(batch).items() if np.ndim(x)}
+    if len(set(lengths.values())) != 1:
+        raise ValueError(
+            f"A batch's arrays must all have one row for each example; their lengths are "
+            f"{lengths}. Pass a list of batches, and anything else after it."
+        )
+    return max(lengths.values())
+
+
+def _form(batch: Any) -> dict[str, Any]:
+    """Each leaf's dtype, and the shape of one example, or None for a scalar."""
+
+    def described(x: Any) -> Any:
+        dtype = dtype_of(x)
+        kind = ["key", str(jax.random.key_impl(x))] if is_key(dtype) else ["array", dtype.name]
+        return *kind, np.shape(x)[1:] if np.ndim(x) else None
+
+    return {path: described(x) for path, x in by_path(batch).items()}
+
+
+def _zeros(length: int, kind: str, dtype: str, example: list[int] | None) -> Any:
+    shape = () if example is None else (length, *example)
+    if kind == "key":
+        return jnp.broadcast_to(jax.random.key(0, impl=dtype), shape)
+    return np.zeros(shape, jnp.dtype(dtype))

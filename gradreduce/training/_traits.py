@@ -1,0 +1,229 @@
+"""Finds out from an optimizer's jaxpr what it takes, what it ignores, and whether it can work."""
+
+import functools
+import itertools
+from collections.abc import Callable, Hashable
+from dataclasses import dataclass
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import optax
+
+from gradreduce.core.axis import axis_names
+from gradreduce.core.row_tensor import densify
+from gradreduce.reducer import SCOPE, DistributedGradReducer, treatments
+from gradreduce.training._jaxprs import UNMARKED, Collective, Marks, Spreading
+from gradreduce.training._partition import by_path
+
+_LINE_SEARCH = ("value", "grad", "value_fn")
+_OFFERED = (*_LINE_SEARCH, "obj_fn", "grad_fn")
+_VALUE = ("value",)
+
+
+@dataclass(frozen=True)
+class Traits:
+    """Parameters are named by their paths, and state leaves by theirs in the optimizer's state."""
+
+    arguments: tuple[str, ...]  # the keywords that it is given
+    reads_value: bool
+    frozen: frozenset[str]  # parameters whose gradients make no difference
+    local: frozenset[str]  # parameters that the reducer keeps local
+    local_state: frozenset[str]  # the leaves that those reach
+    has_collectives: bool
+
+
+def offered_traits(
+    optimizer: Any, reducer: DistributedGradReducer, params: Any, axes: dict[Hashable, int]
+) -> Traits:
+    """The traits of `optimizer` given as many of a step's keywords as it takes.
+
+    `axes` are the sizes of the mapped axes, which are not bound here.
+    """
+    params = _shapes(params)
+    state = jax.make_jaxpr(optimizer.init, axis_env=list(axes.items()), return_shape=True)(params)[
+        1
+    ]
+    if holds(state, optax.LookaheadState) and not holds(params, optax.LookaheadParams):
+        raise TypeError(
+            "optax.lookahead steps a pair of parameters. Pass optax.LookaheadParams.init_synced("
+            "params) to init, and read params.fast in the loss."
+        )
+    # A wrapper takes any keyword and hands it on, so only a call tells what is taken inside.
+    smaller = (itertools.combinations(_OFFERED, size) for size in range(len(_OFFERED), -1, -1))
+    failures = []
+    for names in [_LINE_SEARCH, *itertools.chain(*smaller)]:
+        try:
+            probe = _Probe(optimizer, params, state, params, dict.fromkeys(names), axes)
+        except Exception as error:
+            failures.append(error)
+            continue
+        if probe.calls and reducer.accumulation_steps > 1:
+            raise ValueError(
+                f"The optimizer calls {probe.calls[0]}, as a line search does, but with "
+                f"accumulation_steps the window's earlier batches are gone. Use "
+                f"accumulation_steps=1, or an optimizer without one, such as "
+                f"optax.lbfgs(learning_rate, linesearch=None)."
+            )
+        return probe.traits(reducer)
+    _refuse_per_example(state)
+    raise TypeError(
+        f"The optimizer ({_named(state)}) cannot be run on these parameters with any of "
+        f"{', '.join(_OFFERED)}, which is all that TrainStep offers. If it needs more, call it "
+        f"through gr.DistributedOptimizer. With none it raised {failures[-1]!r}, and "
+        f"with the first three {failures[0]!r}"
+    ) from failures[0]
+
+
+def given_traits(
+    optimizer: Any,
+    reducer: DistributedGradReducer,
+    grads: Any,
+    state: Any,
+    params: Any,
+    extra: dict[str, Any],
+) -> Traits:
+    """The traits of `optimizer` in one call of its `update`, inside the mapped function."""
+    _refuse_per_example(state)
+    return _Probe(optimizer, *_shapes((grads, state, params)), extra, {}).traits(reducer)
+
+
+def run_optimizer(optimizer: Any, grads: Any, state: Any, params: Any, extra: Any) -> Any:
+    if isinstance(optimizer, optax.GradientTransformation):
+        optimizer = optax.with_extra_args_support(optimizer)
+    return tuple(optimizer.update(grads, state, params, **extra))
+
+
+def stepped_part(tree: Any, state: Any) -> Any:
+    """`tree`, or where the optimizer looks ahead, the fast half whose gradient it wants."""
+    if not holds(state, optax.LookaheadState):
+        return tree
+
+    def is_pair(node: Any) -> bool:
+        return isinstance(node, optax.LookaheadParams)
+
+    return jax.tree.map(lambda x: x.fast if is_pair(x) else x, tree, is_leaf=is_pair)
+
+
+def holds(tree: Any, kind: type) -> bool:
+    nodes = jax.tree.leaves(tree, is_leaf=lambda node: isinstance(node, kind))
+    return any(isinstance(node, kind) for node in nodes)
+
+
+def local_keys(reducer: DistributedGradReducer, tree: Any) -> frozenset[str]:
+    return frozenset(key for key, how in treatments(reducer, tree).items() if how is None)
+
+
+class _Probe:
+    """One traced update, with stand-ins for the loss."""
+
+    def __init__(
+        self, optimizer: Any, grads: Any, state: Any, params: Any, extra: Any, axes: Any
+    ) -> None:
+        self.calls: list[str] = []
+        self._grads, self._state, self._params = grads, state, params
+        self._arguments = tuple(extra)
+
+        def update(grads: Any, params: Any, value: Any, state: Any) -> Any:
+            grads = stepped_part(grads, state)
+            stand_ins = {
+                "value": value if extra.get("value") is None else extra["value"],
+                "grad": grads,
+                "value_fn": self._noted("value_fn", _sum_of_squares, extra),
+                "obj_fn": self._noted("obj_fn", _sum_of_squares, extra),
+                "grad_fn": self._noted("grad_fn", lambda tree: tree, extra),
+            }
+            given = {name: stand_ins.get(name, x) for name, x in extra.items()}
+            return run_optimizer(optimizer, grads, state, params, given)
+
+        trace = jax.make_jaxpr(update, axis_env=list(axes.items()), return_shape=True)
+        self._traced, (self._updates, _) = trace(grads, params, jnp.float32(0), state)
+
+    def _noted(self, name: str, function: Callable[[Any], Any], extra: Any) -> Any:
+        def stand_in(params: Any, *_: Any, **__: Any) -> Any:
+            self.calls.append(name)
+            return function(params)
+
+        # Line searches read the signature.
+        return stand_in if extra.get(name) is None else functools.wraps(extra[name])(stand_in)
+
+    def traits(self, reducer: DistributedGradReducer) -> Traits:
+        _refuse_per_example(self._state)
+        names, local = frozenset(axis_names(reducer.axis_name)), local_keys(reducer, self._grads)
+        updates, state, found = self._reached(local, names)
+        if any(x.marks and x.axes & names and SCOPE in x.scope for x in found):
+            raise TypeError(
+                "The optimizer already reduces its gradients, as a DistributedOptimizer does, so "
+                "they would be reduced twice. Pass the plain optimizer and the reducer."
+            )
+        for key, marks in updates.items():
+            if marks & names and not any(key.endswith(own) for own in local):
+                raise ValueError(
+                    f"The optimizer mixes leaves, as clip_by_global_norm and apply_if_finite do, "
+                    f"so the local params{min(local)} would make shared parameters differ between "
+                    f"replicas. Give local and shared leaves an optimizer each with "
+                    f"optax.partition."
+                )
+        # A leaf's own moments do not count as a use, if no update comes of them.
+        moved = UNMARKED.union(*updates.values())
+        used = moved.union(*(marks for marks in state.values() if len(marks - names) > 1))
+        frozen = frozenset(key for key in by_path(self._grads) if ("grad", key) not in used)
+        return Traits(
+            arguments=self._arguments,
+            reads_value=_VALUE in moved.union(*state.values()),
+            frozen=frozen if moved - names - {_VALUE} else frozenset(),
+            local=local,
+            local_state=frozenset(key for key, marks in state.items() if marks & names),
+            has_collectives=bool(found),
+        )
+
+    def _reached(
+        self, local: frozenset[str], names: Marks
+    ) -> tuple[dict[str, Marks], dict[str, Marks], list[Collective]]:
+        """The marks that reach the updates and the state, in any number of steps."""
+        given = [
+            *(
+                (names if key in local else UNMARKED) | {("grad", key)}
+                for key in by_path(self._grads)
+            ),
+            *(names if key in local else UNMARKED for key in by_path(self._params)),
+            frozenset([_VALUE]),
+        ]
+        keys = list(by_path(self._updates))
+        state = dict.fromkeys(by_path(self._state), UNMARKED)
+        while True:
+            spread = Spreading()
+            results = spread(self._traced, [*given, *state.values()])
+            # An optimizer that changes its state's structure gets as far as jit lets it.
+            grown = state | {
+                key: state[key] | new for key, new in zip(state, results[len(keys) :], strict=False)
+            }
+            if grown == state:
+                return dict(zip(keys, results, strict=False)), state, spread.found
+            state = grown
+
+
+def _refuse_per_example(state: Any) -> None:
+    if holds(state, optax.contrib.DifferentiallyPrivateAggregateState):
+        raise TypeError(
+            "optax.contrib.dpsgd and differentially_private_aggregate clip each example's "
+            "gradient, and would be given the mean. In a step of your own, call "
+            "differentially_private_aggregate on each replica, and reduce its result."
+        )
+
+
+def _named(state: Any) -> str:
+    """The optimizer's parts, as far as the types of their states tell."""
+    own = [type(state).__name__] if hasattr(state, "_fields") else []
+    parts = state.values() if isinstance(state, dict) else state if isinstance(state, tuple) else ()
+    return ", ".join(dict.fromkeys(filter(None, [*own, *map(_named, parts)])))
+
+
+def _sum_of_squares(tree: Any) -> Any:
+    return sum(jnp.sum(jnp.abs(x).astype(jnp.float32) ** 2) for x in jax.tree.leaves(tree))
+
+
+def _shapes(tree: Any) -> Any:
+    """Dense shapes and dtypes, without shardings or varying types."""
+    dense = jax.eval_shape(densify, tree)
+    return jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype), dense)
