@@ -15,7 +15,6 @@ from gradreduce.compression._layout import Fold, Layout, as_matrices, as_runs
 from gradreduce.core.axis import Axis
 from gradreduce.exchange import (
     Exchange,
-    Max,
     Sum,
     choose_route,
     scatter_encoded,
@@ -50,8 +49,9 @@ class Codec(Algorithm):
         with jax.named_scope("encode"):
             return self._encode(lax.collapse(x, 0, 3)), None
 
-    def _finite_rows(self, payload: Any, width: int) -> Array:
-        return jnp.isfinite(self._decode(payload, width)).all(-1)
+    def _faults(self, payload: Any, width: int) -> Array:
+        """A column that holds NaN for each row that was not finite, and zero for the others."""
+        return (0 * self._decode(payload, width)).sum(-1, keepdims=True)
 
     def _add(self, stacked: Any, width: int) -> Array:
         total: Array = sum_senders(lambda payload: self._decode(payload, width), stacked)
@@ -131,20 +131,20 @@ class Codec(Algorithm):
         scales = jnp.ones((1, 1, 1, 1), jnp.float32) if scales is None else scales
         with jax.named_scope("encode"):
             sent = self._decode(payload, width)
-            spoilt = ~self._finite_rows(payload, width).reshape(*shape[:3], 1)
+            faults = self._faults(payload, width).reshape(*shape[:3], 1)
         if not pays:
-            sent = jnp.where(spoilt, jnp.nan, sent.reshape(shape) * scales)
+            sent = sent.reshape(shape) * scales + faults
             return (yield from _sum_plainly(layout.split(sent), wanted))
 
-        verdict = _ask(Max(layout.max_by_leaf(spoilt.astype(jnp.int32))))
+        verdict = _ask(Sum(layout.sum_by_leaf(faults) + layout.sum_by_leaf(0 * scales)))
         if parts > 1:
-            received, spoilt = yield from together([scatter_encoded(payload, axis), verdict])
+            received, faults = yield from together([scatter_encoded(payload, axis), verdict])
             total = codec.add(received).reshape(1, *shape[1:]) * scales
         else:
-            (total, lost), spoilt = yield from together([route(payload, codec, axis), verdict])
+            (total, lost), faults = yield from together([route(payload, codec, axis), verdict])
             total, sent = total.reshape(shape) * scales, sent if lost is None else sent - lost
         unsent = layout.split(x - sent.reshape(shape) * scales)
-        return list(zip(layout.split(total), unsent, spoilt == 0, strict=True))
+        return list(zip(layout.split(total), unsent, faults == 0, strict=True))
 
 
 @dataclass(frozen=True)

@@ -11,6 +11,7 @@ from jax import Array, lax
 from gradreduce.compression._base import Algorithm, Leaf, Outcome, Shape, parts_of
 from gradreduce.compression._custom import Compressor
 from gradreduce.core.axis import Axis
+from gradreduce.core.backend import stored_on_cpu
 from gradreduce.core.dtypes import widen
 from gradreduce.core.row_tensor import RowTensor, map_values
 from gradreduce.exchange import AllToAll, Exchange, HalfSum, Max, Sum, gather_rows, sum_senders
@@ -81,10 +82,11 @@ class Half(Compressor, Algorithm):
         """`x` in 16 bits, scaled so that a sum of `terms` values fits, and the inverse scale."""
         inverse: Array | float = 1.0
         if self.dtype == jnp.float16:  # bfloat16 has the range of float32.
-            largest = jnp.max(jnp.abs(x), initial=0)  # A NaN that this drops survives the cast.
+            # A NaN that this drops survives the cast. A CPU is much faster row by row.
+            largest = stored_on_cpu(jnp.abs(jnp.atleast_1d(x)).max(-1, initial=0)).max(initial=0)
             largest = yield Max(jnp.where(jnp.isfinite(largest), largest, 0))
             exponent = 15 - math.ceil(math.log2(terms)) - jnp.frexp(largest)[1]
-            exponent = jnp.clip(exponent, -126, 126)
+            exponent = stored_on_cpu(jnp.clip(exponent, -126, 126))
             x, inverse = x * _power_of_two(exponent), _power_of_two(-exponent)
         with jax.named_scope("encode"):
             # On a GPU, XLA drops a cast that is undone at once, as under vmap, but not this.

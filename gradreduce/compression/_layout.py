@@ -9,6 +9,7 @@ import numpy as np
 from jax import Array, lax
 
 from gradreduce.compression._base import Shape
+from gradreduce.core.backend import stored_on_cpu
 
 Fold = tuple[int, int, int]  # layers, rows, width
 
@@ -77,11 +78,13 @@ class Layout:
 
     def sum_by_leaf(self, x: Array) -> Array:
         """The sum for each leaf, given values or a figure for each row in four axes."""
-        return jnp.where(self._members(), x.sum(3).sum((0, 2)), 0).sum(1, dtype=x.dtype)
+        if len(self.folds) == 1:
+            return x.sum().reshape(1)
+        return jnp.where(self._members(), x.sum((0, 2, 3)), 0).sum(1)
 
     def max_by_leaf(self, x: Array) -> Array:
         """Likewise, of values that are not negative."""
-        return jnp.where(self._members(), x.max(3).max((0, 2)), 0).max(1)
+        return jnp.where(self._members(), stored_on_cpu(x.max(3)).max((0, 2)), 0).max(1)
 
     def spread(self, by_leaf: Array) -> Array:
         """A figure for each leaf, shaped to broadcast against the values."""

@@ -79,12 +79,10 @@ class Quantized(Codec):
         return math.prod(shape) >= _SMALLEST_LEAF
 
     def _encode_scaled(self, x: Array, layout: Layout) -> Exchange[tuple[Any, Array | None]]:
-        columns = None
-        if x.shape[2] > 1:  # Runs of a vector have no columns.
-            columns = yield Sum(_column_sizes(x))
-            columns, x = _over_columns(x, columns)
-        with jax.named_scope("encode"):
-            return self._encode(lax.collapse(x, 0, 3)), columns
+        if x.shape[2] == 1:  # The runs of a vector have no columns.
+            return (yield from super()._encode_scaled(x, layout))
+        columns = yield Sum(_column_sizes(x))
+        return _encode_over(x, columns, self.bits), columns
 
     def _encode(self, rows: Array) -> Payload:
         payload: Payload = _encode(rows, self.bits)
@@ -99,8 +97,8 @@ class Quantized(Codec):
         total: Array = sum_senders(lambda x: _decode(*x, self.bits), (codes, stacked.steps))
         return total
 
-    def _finite_rows(self, payload: Payload, width: int) -> Array:
-        return jnp.isfinite(payload.steps[:, 0])
+    def _faults(self, payload: Payload, width: int) -> Array:
+        return 0 * payload.steps
 
     def __repr__(self) -> str:
         if type(self) is not Quantized:
@@ -124,7 +122,7 @@ class OneBit(Quantized):
 
 
 def _inverse(x: Array) -> Array:
-    return jnp.where(jnp.abs(x) > _NEGLIGIBLE, 1 / jnp.clip(x, -_HUGE, _HUGE), 0)
+    return 1 / jnp.where(jnp.abs(x) > _NEGLIGIBLE, jnp.clip(x, -_HUGE, _HUGE), jnp.inf)
 
 
 @jax.jit
@@ -132,38 +130,39 @@ def _inverse(x: Array) -> Array:
 def _column_sizes(x: Array) -> Array:
     """Each column's mean magnitude, once every row has been brought to the same size."""
     parts, _, rows, width = x.shape
-    inverse = jnp.float32(1 / width)
+    level = x
     # In a narrow matrix one large column distorts the rows' sizes, which a second round corrects.
     for _ in range(2 if width < 32 else 1):
-        weights = _inverse(jnp.abs(x * inverse).sum(3, keepdims=True))
-        sizes = (jnp.abs(x) * weights).sum(2, keepdims=True).sum(0, keepdims=True) / (parts * rows)
-        inverse = _inverse(sizes) / width
+        weights = _inverse(jnp.abs(level).sum(3, keepdims=True))
+        sizes = (jnp.abs(x) * weights).sum((0, 2), keepdims=True) * (width / (parts * rows))
+        level = x * _inverse(sizes)
     return sizes
 
 
+@functools.partial(jax.jit, static_argnums=2)
 @jax.named_scope("encode")
-def _over_columns(x: Array, sizes: Array) -> tuple[Array, Array]:
-    return sizes, x * stored_on_cpu(_inverse(sizes))
+def _encode_over(x: Array, columns: Array, bits: int) -> Payload:
+    payload = _encode(x * _inverse(columns), bits, shows_nan=False)  # The columns show it.
+    return Payload(*(lax.collapse(part, 0, 3) for part in payload))
 
 
-@functools.partial(jax.jit, static_argnums=1)
-def _encode(rows: Array, bits: int) -> Payload:
+@functools.partial(jax.jit, static_argnames=("bits", "shows_nan"))
+def _encode(rows: Array, bits: int, shows_nan: bool = True) -> Payload:
     """Gives each row the better of two sets of levels.
 
     One fits the bulk of the values and keeps their norm. The other holds zero and reaches the
     largest value, so that an outlier arrives whole and does not spill into its neighbours.
     """
-    width, half = rows.shape[1], 2 ** (bits - 1)
+    width, half = rows.shape[-1], 2 ** (bits - 1)
     if bits == 1:  # Its only level beside zero must have the peak's sign.
-        high, low = rows.max(1, keepdims=True), rows.min(1, keepdims=True)
+        high, low = rows.max(-1, keepdims=True), rows.min(-1, keepdims=True)
         peak = jnp.where(high >= -low, high, low)
     else:
-        peak = jnp.abs(rows).max(1, keepdims=True)
+        peak = jnp.abs(rows).max(-1, keepdims=True)
     peak = jnp.clip(peak, -_HUGE, _HUGE)
-    inverse = stored_on_cpu(_inverse(peak))
-    # In units of the peak, as squares leave float32's range long before the values do. It also
-    # shows a NaN, which a CPU's maximum can drop.
-    energy = jnp.square(rows * inverse).sum(1, keepdims=True)
+    inverse = _inverse(peak)
+    # In units of the peak, as squares leave float32's range long before the values do.
+    energy = jnp.square(rows * inverse).sum(-1, keepdims=True)
     spacing = step = jnp.full_like(peak, 1 / max(half - 1, 1))
     reaches = jnp.ones_like(peak, bool)
     if bits in _NORMAL:
@@ -177,21 +176,26 @@ def _encode(rows: Array, bits: int) -> Payload:
         spacing = jnp.where(reaches, step, bulk)
         gain = 1 / math.sqrt(1 - normal_error) if bits <= 2 else 1
         step = jnp.where(reaches, step, bulk * gain)
-    step = jnp.where(inverse == 0, 0, step * jnp.where(reaches, peak, jnp.abs(peak))) + 0 * energy
-    steps = lax.bitcast_convert_type(step, jnp.uint32) >> 1 << 1 | reaches.astype(jnp.uint32)
+    step = jnp.where(inverse == 0, 0, step * jnp.where(reaches, peak, jnp.abs(peak)))
+    if shows_nan or bits in _NORMAL:
+        step += 0 * energy  # A CPU's maximum can drop a NaN.
+    marked = lax.bitcast_convert_type(step, jnp.uint32) >> 1 << 1 | reaches.astype(jnp.uint32)
     factor = jnp.where(reaches, inverse, jnp.abs(inverse)) / spacing
-    offset = half - 0.5 * reaches
-    factor, offset = jnp.split(stored_on_cpu(jnp.concatenate([factor, offset], 1)), 2, axis=1)
-    codes = jnp.clip(jnp.floor(rows * factor + offset), 0, 2 * half - 1)
+    both = jnp.concatenate([lax.bitcast_convert_type(marked, jnp.float32), factor], axis=-1)
+    steps, factor = jnp.split(stored_on_cpu(both), 2, axis=-1)
+    codes = jnp.clip(jnp.floor(rows * factor + (_zero(steps, bits) + 0.5)), 0, 2 * half - 1)
     # Adding 2**23 leaves an integer in the low bits, which is faster than a cast.
-    codes = lax.bitcast_convert_type(codes + 2**23, jnp.uint32) & (2 * half - 1)
-    return Payload(pack(codes, bits), lax.bitcast_convert_type(steps, jnp.float32))
+    codes = stored_on_cpu(lax.bitcast_convert_type(codes + 2**23, jnp.uint32).astype(jnp.uint8))
+    return Payload(pack(codes, bits, jnp.uint32 if 8 % bits else jnp.uint8), steps)
 
 
 @functools.partial(jax.jit, static_argnums=2)
 def _decode(codes: Array, steps: Array, bits: int) -> Array:
-    word = lax.bitcast_convert_type(steps, jnp.uint32)
-    zero = 2 ** (bits - 1) - 0.5 - 0.5 * (word & 1).astype(jnp.float32)
-    return (codes.astype(jnp.float32) - zero) * lax.bitcast_convert_type(
-        word >> 1 << 1, jnp.float32
-    )
+    step = lax.bitcast_convert_type(steps, jnp.uint32) >> 1 << 1
+    return (codes.astype(jnp.float32) - _zero(steps, bits)) * lax.bitcast_convert_type(step, jnp.float32)
+
+
+def _zero(steps: Array, bits: int) -> Array:
+    """The code that stands for zero, or the middle between the two nearest."""
+    reaches = lax.bitcast_convert_type(steps, jnp.uint32) & 1
+    return 2 ** (bits - 1) - 0.5 - 0.5 * reaches.astype(jnp.float32)

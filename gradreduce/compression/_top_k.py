@@ -101,7 +101,19 @@ def _magnitudes(x: Array) -> Array:
 
 
 def _top_positions(keys: Array, count: int) -> Array:
-    # Only float32 has a fast top_k on the CPU. Halved and raised, each key is a normal float.
-    floats = lax.bitcast_convert_type((keys >> 1) + 2**23, jnp.float32)
-    positions: Array = lax.top_k(floats, count)[1]
+    """Where the `count` largest of these non-negative integers are; of equal ones, the first."""
+
+    def by_bisection(keys: Array) -> Array:
+        # A CPU's top_k sorts, which takes ten times as long.
+        def try_bit(bit: Array, least: Array) -> Array:
+            higher = least | jnp.int32(2**30) >> bit.astype(jnp.int32)
+            return jnp.where((keys >= higher).sum() >= count, higher, least)
+
+        least = lax.fori_loop(0, 31, try_bit, keys[0] & 0)
+        above, ties = keys > least, keys == least
+        chosen = above | ties & (jnp.cumsum(ties) <= count - above.sum())
+        places = jnp.where(chosen, jnp.cumsum(chosen) - 1, count)
+        return (keys[:count] & 0).at[places].set(lax.iota(jnp.int32, len(keys)), mode="drop")
+
+    positions: Array = by_platform(keys, cpu=by_bisection, default=lambda x: lax.top_k(x, count)[1])
     return positions

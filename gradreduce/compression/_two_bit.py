@@ -17,6 +17,7 @@ from gradreduce.compression._codec import Codec
 from gradreduce.compression._layout import Fold, Layout, as_matrices
 from gradreduce.compression.kernels import two_bit_xla
 from gradreduce.compression.kernels.packing import pack, unpack, word_count
+from gradreduce.core.backend import stored_on_cpu
 from gradreduce.core.checks import is_finite_number
 from gradreduce.exchange import Exchange, Max, Sum
 
@@ -146,8 +147,9 @@ class TwoBit(Codec):
         total: Array = self._kernels.sum_rows(stacked, width, *self._levels)
         return total
 
-    def _finite_rows(self, payload: Array, width: int) -> Array:
-        return (payload & (payload >> 1) & 0x55555555).max(-1) == 0
+    def _faults(self, payload: Array, width: int) -> Array:
+        both_bits = payload & (payload >> 1) & 0x55555555
+        return jnp.where(both_bits == 0, jnp.float32(0), jnp.nan).sum(-1, keepdims=True)
 
     def _reply(self, stacked: Array, width: int, senders: int) -> tuple[Any, None]:
         """Counts of the codes go back, which loses nothing."""
@@ -177,10 +179,10 @@ def _agreed_thresholds(x: Array, layout: Layout) -> Exchange[Array]:
     # In units of the largest value, as sums leave float32's range long before the values do.
     peak = jnp.clip((yield Max(layout.max_by_leaf(jnp.abs(x)))), TINY, 1 / TINY)
     inverse = 1 / peak
-    sizes = [jnp.abs(x * layout.spread(inverse)), jnp.square(x * layout.spread(inverse))]
-    total, squares = yield Sum(jnp.stack([layout.sum_by_leaf(size) for size in sizes]))
+    sizes = jnp.abs(x) * layout.spread(inverse)
+    total, squares = yield Sum(jnp.stack([layout.sum_by_leaf(y) for y in (sizes, sizes**2)]))
     share = jnp.where(total > 0, jnp.minimum(squares / total, 1), 1)
-    return jnp.maximum(peak * share, TINY)
+    return stored_on_cpu(jnp.maximum(peak * share, TINY))
 
 
 def _bits_for(count: int) -> int:

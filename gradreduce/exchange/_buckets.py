@@ -14,7 +14,7 @@ from gradreduce.core.backend import by_platform, sequenced_on_cpu
 from gradreduce.core.dtypes import from_bits, to_bits
 from gradreduce.core.varying import explicit_sharding, varying_axes
 from gradreduce.exchange import _gloo
-from gradreduce.exchange._requests import Exchange, Request, Result, nbytes_of, together
+from gradreduce.exchange._requests import AllToAll, Exchange, Request, Result, nbytes_of, together
 
 
 class _PlatformDefault(int):
@@ -32,14 +32,14 @@ class _Call(NamedTuple):
     axis: Axis
 
 
-def fill(keys: Sequence[Hashable], sizes: Sequence[int], limit: int) -> list[list[int]]:
+def fill(keys: Sequence[Hashable], sizes: Sequence[float], limit: int) -> list[list[int]]:
     """Deals positions, in order, into bins of one key and at most `limit` bytes.
 
     What is larger goes alone. The default bucket size gives the bins of a group.
     """
     limit = _DEFAULT_GROUP_BYTES if isinstance(limit, _PlatformDefault) else limit
     bins: list[list[int]] = []
-    filling: dict[Hashable, tuple[list[int], int]] = {}
+    filling: dict[Hashable, tuple[list[int], float]] = {}
     for position, (key, size) in enumerate(zip(keys, sizes, strict=True)):
         if size >= limit:
             bins.append([position])
@@ -90,7 +90,9 @@ def _serve(requests: dict[int, Any], axis: Axis, bucket_bytes: int) -> Any:
     ]
     sizes = [nbytes_of(x) for x in arrays]
     buckets = fill(list(zip(groups, keys, strict=True)), sizes, bucket_bytes)
-    cpu_buckets = fill(keys, sizes, int(bucket_bytes))
+    # A CPU copies the parts of an all-to-all out one by one, so fusing those costs it nothing.
+    loads = [x / axis.size**2 if c.kind is AllToAll else x for c, x in zip(calls, sizes, strict=True)]
+    cpu_buckets = fill(keys, loads, int(bucket_bytes))
     on_cpu = functools.partial(_serve_buckets, cpu_buckets, calls, True)
     if axis.spans_devices:
         elsewhere = functools.partial(_serve_buckets, buckets, calls, False)

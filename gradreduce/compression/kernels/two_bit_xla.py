@@ -65,7 +65,7 @@ def dequantize_sum(packed: Array, size: int, neg: Level, pos: Level) -> Array:
 
 def encode_rows(rows: Array, neg: Level, pos: Level) -> Array:
     """The words for each row by itself."""
-    return pack(_codes(rows + rows * 0, neg, pos), 2)  # An infinity becomes a NaN.
+    return pack(jnp.where(jnp.isfinite(rows), _codes(rows, neg, pos), 3), 2)
 
 
 def sum_rows(stacked: Array, width: int, neg: Level, pos: Level) -> Array:
