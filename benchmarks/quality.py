@@ -1,17 +1,14 @@
 """Held-out quality with each compressor, over three seeds and four replicas.
 
-python benchmarks/quality.py {digits,text}-{momentum,adam} [--compressors ...]
-python benchmarks/quality.py text-momentum --plot FILE     loss against wall-clock time at 1 Gbit/s
+python benchmarks/quality.py {digits,text}-{momentum,adam} [--compressors ...] [--tune RATE ...]
 """
 
 import argparse
 import functools
-import time
-from collections.abc import Iterator
+from collections.abc import Callable
 from typing import Any
 
 import jax
-import link
 import numpy as np
 import optax
 from quality_tasks import Task, digits, text
@@ -19,7 +16,7 @@ from quality_tasks import Task, digits, text
 import gradreduce as gr
 from gradreduce.compression._registry import BY_NAME
 
-REPLICAS, SEEDS, POINTS = 4, 3, 10
+REPLICAS, SEEDS = 4, 3
 TASKS = {
     "digits-momentum": functools.partial(digits, "momentum"),
     "digits-adam": functools.partial(digits, "adam"),
@@ -61,54 +58,24 @@ def compare(task: Task, names: list[str]) -> None:
         found = scores(task, name)
         mean, each = np.mean(found), " ".join(f"{value:.3f}" for value in found)
         first = first or mean
-        print(f"{name:<10}{mean:8.3f}{mean - first:+8.3f}{mean / first - 1:+8.1%}  ({each})")
+        print(
+            f"{name:<10}{mean:8.3f}{mean - first:+8.3f}{mean / first - 1:+8.1%}  ({each})",
+            flush=True,
+        )
 
 
-def timed_curve(task: Task, name: str) -> Iterator[tuple[float, float]]:
-    """The seconds spent in steps so far, and the score, at even intervals."""
-    step, score = gr.TrainStep(task.loss, task.optimizer, reducer_for(name)), jax.jit(task.score)
-    rng, seconds = np.random.default_rng(0), 0.0
-    params = task.init(rng)
-
-    def own_batch() -> Any:
-        return jax.tree.map(lambda x: np.split(x, gr.size())[gr.rank()], task.batch(rng))
-
-    jax.block_until_ready(step(step.init(params), own_batch()))  # compiles
-    state = step.init(params)
-    for _ in range(POINTS):
-        gr.barrier()
-        start = time.perf_counter()
-        for _ in range(task.steps // POINTS):
-            state, _ = step(state, own_batch())
-        jax.block_until_ready(state)
-        seconds += time.perf_counter() - start
-        yield seconds, float(score(step.params(state)))
-
-
-def plot(task: Task, names: list[str], path: str) -> None:
-    from matplotlib.figure import Figure
-
-    link.cap("1gbit")
-    figure = Figure(figsize=(6.4, 4), layout="constrained")
-    axes = figure.subplots()
-    for name in names:
-        curve = list(timed_curve(task, name))
-        axes.plot(*zip(*curve, strict=True), marker=".", label=name)
-        print(f"{name:<10}{curve[-1][0]:6.1f} s{curve[-1][1]:8.3f}", flush=True)
-    axes.set(xlabel="seconds of training at 1 Gbit/s", ylabel="held-out loss, nats a byte")
-    axes.legend(ncols=2)
-    if gr.rank() == 0:
-        figure.savefig(path, dpi=100)
+def tuned(make_task: Callable[..., Task], rates: list[float]) -> Task:
+    """The task at the rate that gives the uncompressed run its lowest held-out loss."""
+    losses = {rate: np.mean(scores(make_task(rate=rate), "none")) for rate in rates}
+    print("uncompressed:", ", ".join(f"{loss:.3f} at {rate:g}" for rate, loss in losses.items()))
+    return make_task(rate=min(losses, key=losses.get))
 
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("task", choices=TASKS)
     parser.add_argument("--compressors", nargs="+", choices=BY_NAME, default=list(BY_NAME))
-    parser.add_argument("--plot", metavar="FILE")
+    parser.add_argument("--tune", nargs="+", type=float, metavar="RATE", help="for the text tasks")
     options = parser.parse_args()
-    chosen = TASKS[options.task](), options.compressors
-    if options.plot:
-        link.on_two_ranks(functools.partial(plot, *chosen, options.plot))
-    else:
-        compare(*chosen)
+    make_task = TASKS[options.task]
+    compare(tuned(make_task, options.tune) if options.tune else make_task(), options.compressors)

@@ -62,7 +62,14 @@ def digits(optimizer: str, steps: int = 1000, held_out: int = 500) -> Task:
     )
 
 
-def text(optimizer: str, steps: int, width: int = 64, layers: int = 2, context: int = 32) -> Task:
+def text(
+    optimizer: str,
+    steps: int,
+    width: int = 64,
+    layers: int = 2,
+    context: int = 32,
+    rate: float | None = None,
+) -> Task:
     """A byte-level transformer on the Python language reference, every tenth page held out."""
     # Topics repeat each other's paragraphs, which would leak into the held-out part.
     paragraphs = dict.fromkeys(part for page in topics.values() for part in page.split("\n\n"))
@@ -96,10 +103,12 @@ def text(optimizer: str, steps: int, width: int = 64, layers: int = 2, context: 
         return training[rng.integers(0, len(training) - context, (16, 1)) + np.arange(context + 1)]
 
     def schedule(peak: float) -> optax.Schedule:
-        return optax.warmup_cosine_decay_schedule(0, peak, steps // 20, steps)
+        return optax.warmup_cosine_decay_schedule(0, rate or peak, steps // 20, steps)
 
     optimizers = {
         "momentum": optax.chain(optax.clip_by_global_norm(1), optax.sgd(schedule(0.7), 0.5)),
-        "adam": optax.adam(schedule(3e-3)),
+        "adam": optax.chain(
+            optax.clip_by_global_norm(1), optax.adamw(schedule(6e-3), b2=0.99, weight_decay=0.01)
+        ),
     }
     return Task(steps, optimizers[optimizer], init, batch, loss, lambda p: loss(p, held_out))

@@ -1,5 +1,6 @@
 """Error feedback around a compressor that only encodes and decodes rows."""
 
+import functools
 import math
 from abc import abstractmethod
 from collections.abc import Hashable
@@ -18,6 +19,7 @@ from gradreduce.exchange import (
     Sum,
     choose_route,
     scatter_encoded,
+    split,
     sum_senders,
     together,
 )
@@ -108,9 +110,9 @@ class Codec(Algorithm):
         outcomes = {}
         for own, results in zip(alike.values(), (yield from together(sums)), strict=True):
             for position, (total, unsent, finite) in zip(own, results, strict=True):
-                split = leaves[position].split
-                state = {"residual": _turned(unsent, 0, split)} if self._stateful else None
-                outcomes[position] = Outcome(_turned(total, 0, split), state, finite)
+                cut = leaves[position].split
+                state = {"residual": _turned(unsent, 0, cut)} if self._stateful else None
+                outcomes[position] = Outcome(_turned(total, 0, cut), state, finite)
         return [outcomes[position] for position in range(len(leaves))]
 
     def _sum_alike(self, wanted: list[Array], parts: int, axis: Axis) -> Exchange[list[Any]]:
@@ -129,9 +131,8 @@ class Codec(Algorithm):
         x = layout.join(wanted)
         payload, scales = yield from self._encode_scaled(x, layout)
         scales = jnp.ones((1, 1, 1, 1), jnp.float32) if scales is None else scales
-        with jax.named_scope("encode"):
-            sent = self._decode(payload, width)
-            faults = self._faults(payload, width).reshape(*shape[:3], 1)
+        sent, faults = codec.read_own(payload)
+        faults = faults.reshape(*shape[:3], 1)
         if not pays:
             sent = sent.reshape(shape) * scales + faults
             return (yield from _sum_plainly(layout.split(sent), wanted))
@@ -143,26 +144,35 @@ class Codec(Algorithm):
         else:
             (total, lost), faults = yield from together([route(payload, codec, axis), verdict])
             total, sent = total.reshape(shape) * scales, sent if lost is None else sent - lost
+        finite = [own[0] == 0 for own in split(faults, [1] * len(wanted), 0)]
         unsent = layout.split(x - sent.reshape(shape) * scales)
-        return list(zip(layout.split(total), unsent, faults == 0, strict=True))
+        return list(zip(layout.split(total), unsent, finite, strict=True))
 
 
 @dataclass(frozen=True)
 class _Bound:
-    """A codec as a route uses it."""
+    """A codec as a route uses it. Models repeat their shapes, so jit saves most of the tracing."""
 
     codec: Codec
     width: int
     senders: int
 
+    @functools.partial(jax.jit, static_argnums=0)
+    @jax.named_scope("encode")
+    def read_own(self, payload: Any) -> tuple[Array, Array]:
+        return self.codec._decode(payload, self.width), self.codec._faults(payload, self.width)
+
+    @functools.partial(jax.jit, static_argnums=0)
     @jax.named_scope("decode")
     def add(self, stacked: Any) -> Array:
         return self.codec._add(stacked, self.width)
 
+    @functools.partial(jax.jit, static_argnums=0)
     @jax.named_scope("encode")
     def reply(self, stacked: Any) -> tuple[Any, Array | None]:
         return self.codec._reply(stacked, self.width, self.senders)
 
+    @functools.partial(jax.jit, static_argnums=0)
     @jax.named_scope("decode")
     def read_reply(self, reply: Any) -> Array:
         return self.codec._read_reply(reply, self.width, self.senders)

@@ -6,10 +6,11 @@ from dataclasses import dataclass
 
 import jax.numpy as jnp
 import numpy as np
-from jax import Array, lax
+from jax import Array
 
 from gradreduce.compression._base import Shape
 from gradreduce.core.backend import stored_on_cpu
+from gradreduce.exchange import split
 
 Fold = tuple[int, int, int]  # layers, rows, width
 
@@ -73,7 +74,7 @@ class Layout:
                 x = x.reshape(len(x), -1)[:, :size]
             return x.reshape(shape if len(x) == self.parts else (-1, *shape[1:]))
 
-        pieces = lax.split(x, [fold[0] for fold in self.folds], axis=1)
+        pieces = split(x, [fold[0] for fold in self.folds], 1)
         return list(map(unfolded, pieces, self.shapes))
 
     def sum_by_leaf(self, x: Array) -> Array:

@@ -192,7 +192,9 @@ def _encode(rows: Array, bits: int, shows_nan: bool = True) -> Payload:
 @functools.partial(jax.jit, static_argnums=2)
 def _decode(codes: Array, steps: Array, bits: int) -> Array:
     step = lax.bitcast_convert_type(steps, jnp.uint32) >> 1 << 1
-    return (codes.astype(jnp.float32) - _zero(steps, bits)) * lax.bitcast_convert_type(step, jnp.float32)
+    return (codes.astype(jnp.float32) - _zero(steps, bits)) * lax.bitcast_convert_type(
+        step, jnp.float32
+    )
 
 
 def _zero(steps: Array, bits: int) -> Array:

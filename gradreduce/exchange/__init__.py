@@ -27,6 +27,7 @@ from gradreduce.exchange._routes import (
     in_parts,
     own_part,
     scatter_encoded,
+    split,
     sum_exactly,
     sum_senders,
 )
@@ -53,6 +54,7 @@ __all__ = [
     "run",
     "run_groups",
     "scatter_encoded",
+    "split",
     "sum_exactly",
     "sum_senders",
     "together",

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
-from jax import Array, lax
+from jax import Array
 
 from gradreduce.core.axis import Axis
 from gradreduce.core.backend import by_platform, sequenced_on_cpu
@@ -15,6 +15,7 @@ from gradreduce.core.dtypes import from_bits, to_bits
 from gradreduce.core.varying import explicit_sharding, varying_axes
 from gradreduce.exchange import _gloo
 from gradreduce.exchange._requests import AllToAll, Exchange, Request, Result, nbytes_of, together
+from gradreduce.exchange._routes import split
 
 
 class _PlatformDefault(int):
@@ -91,7 +92,9 @@ def _serve(requests: dict[int, Any], axis: Axis, bucket_bytes: int) -> Any:
     sizes = [nbytes_of(x) for x in arrays]
     buckets = fill(list(zip(groups, keys, strict=True)), sizes, bucket_bytes)
     # A CPU copies the parts of an all-to-all out one by one, so fusing those costs it nothing.
-    loads = [x / axis.size**2 if c.kind is AllToAll else x for c, x in zip(calls, sizes, strict=True)]
+    loads = [
+        x / axis.size**2 if c.kind is AllToAll else x for c, x in zip(calls, sizes, strict=True)
+    ]
     cpu_buckets = fill(keys, loads, int(bucket_bytes))
     on_cpu = functools.partial(_serve_buckets, cpu_buckets, calls, True)
     if axis.spans_devices:
@@ -130,7 +133,7 @@ def _fused(call: _Call, on_cpu: bool, arrays: list[Array]) -> list[Array]:
     sizes = [math.prod(shape) for shape in shapes]
     flat = [x.reshape(*kept, size) for x, size in zip(arrays, sizes, strict=True)]
     joined = _collective(call, on_cpu, jnp.concatenate(flat, axis=-1))
-    parts = lax.split(joined, sizes, axis=joined.ndim - 1)
+    parts = split(joined, sizes, joined.ndim - 1)
     return [x.reshape(joined.shape[:-1] + shape) for x, shape in zip(parts, shapes, strict=True)]
 
 

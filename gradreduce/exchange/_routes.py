@@ -2,11 +2,12 @@
 
 import functools
 import operator
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, Protocol
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array, lax
 
 from gradreduce.core.axis import Axis
@@ -56,6 +57,23 @@ def in_parts(x: Array, count: int) -> Array:
     if missing := -len(x) % count:
         x = jnp.pad(x, [(0, missing)] + [(0, 0)] * (x.ndim - 1))
     return x.reshape(count, len(x) // count, *x.shape[1:])
+
+
+def split(x: Array, sizes: Sequence[int], dimension: int) -> list[Array]:
+    """`lax.split`. XLA:CPU is kept from seeing the offsets, so that like parts share their code."""
+
+    def at_hidden_offsets(x: Array) -> list[Array]:
+        starts = lax.optimization_barrier(list(np.cumsum([0, *sizes[:-1]], dtype=np.uint32)))
+        return [
+            lax.dynamic_slice_in_dim(x, i, size, dimension)
+            for i, size in zip(starts, sizes, strict=True)
+        ]
+
+    if len(sizes) == 1:
+        return [x]
+    return by_platform(
+        x, cpu=at_hidden_offsets, default=lambda x: list(lax.split(x, sizes, dimension))
+    )
 
 
 def own_part(x: Array, dimension: int | None, axis: Axis) -> Array:
