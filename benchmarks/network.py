@@ -25,7 +25,7 @@ from gradreduce.cli._measure import (
 )
 from gradreduce.cli._shapes import PRESETS, Shapes
 
-NAMES = ("fp16", "bf16", "int8", "2bit", "1bit", "topk", "powersgd")
+NAMES = ("fp16", "bf16", "int8", "int4", "int2", "2bit", "1bit", "topk", "powersgd")
 COMPRESSORS = {**{name: name for name in NAMES}, "2bit auto": gr.compression.TwoBit("auto")}
 # For each section: the shapes, our reducers' options, and PyTorch's hooks with their bucket sizes.
 SECTIONS = {

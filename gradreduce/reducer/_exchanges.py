@@ -12,7 +12,7 @@ from gradreduce.compression._two_levels import sum_in_two_levels
 from gradreduce.core.axis import Axis
 from gradreduce.core.checks import refuse_derivative
 from gradreduce.core.dtypes import widen
-from gradreduce.core.row_tensor import RowTensor, map_values
+from gradreduce.core.row_tensor import RowTensor, index_dtype, map_values
 from gradreduce.core.varying import sharded_like
 from gradreduce.exchange import Exchange, SumScatter, backward_order, divide, fill, sum_exactly
 from gradreduce.reducer._plan import LeafRule, Plan
@@ -107,4 +107,6 @@ class Summing:
         if not as_dense:
             return (yield from rule.algorithm._gather_rows(rows, self.axis))
         table = yield from rule.algorithm._sum_table(map_values(widen, rows).to_dense(), self.axis)
-        return RowTensor.tree_unflatten(rule.shape, (jnp.arange(count, dtype=jnp.int32), table))
+        return RowTensor.tree_unflatten(
+            rule.shape, (jnp.arange(count, dtype=index_dtype(count)), table)
+        )

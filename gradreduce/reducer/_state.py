@@ -8,7 +8,7 @@ from jax import Array
 
 from gradreduce.core.axis import Axis
 from gradreduce.core.dtypes import summing_dtype
-from gradreduce.core.row_tensor import is_rows, with_parts
+from gradreduce.core.row_tensor import index_dtype, is_rows, with_parts
 from gradreduce.core.varying import sharded_like, vary_over
 from gradreduce.reducer._plan import LeafRule, Plan
 
@@ -62,7 +62,7 @@ def empty_buffer(like: Any, steps: int) -> Any:
     capacity = steps * like.indices.shape[0]
     return with_parts(
         like,
-        indices=jnp.full(capacity, like.dense_shape[0], jnp.int32),
+        indices=jnp.full(capacity, like.dense_shape[0], index_dtype(like.dense_shape[0])),
         values=jnp.zeros((capacity, *like.dense_shape[1:]), dtype),
     )
 
