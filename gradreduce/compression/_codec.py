@@ -75,6 +75,10 @@ class Codec(Algorithm):
     def _as_matrices(self, shape: Shape) -> Fold | None:
         return as_matrices(shape)
 
+    def _turn(self, shape: Shape, replicas: int) -> tuple[int, ...]:
+        """An axis and the place to move it to before the leaf is laid out, if any."""
+        return ()
+
     @property
     def _stateful(self) -> bool:
         return True
@@ -98,9 +102,12 @@ class Codec(Algorithm):
 
     def _sum_leaves(self, leaves: list[Leaf], axis: Axis) -> Exchange[list[Outcome]]:
         parts = 1 if leaves[0].split is None else axis.size
+        turns = [
+            self._turn(x.grad.shape, axis.size) if x.split is None else (x.split, 0) for x in leaves
+        ]
         wanted = [
-            _turned(x.grad + x.state["residual"] if self._stateful else x.grad, x.split, 0)
-            for x in leaves
+            _moved(x.grad + x.state["residual"] if self._stateful else x.grad, turn)
+            for x, turn in zip(leaves, turns, strict=True)
         ]
         # Cut into parts, leaves that were joined may no longer share a width.
         alike: dict[Shape, list[int]] = {}
@@ -110,9 +117,9 @@ class Codec(Algorithm):
         outcomes = {}
         for own, results in zip(alike.values(), (yield from together(sums)), strict=True):
             for position, (total, unsent, finite) in zip(own, results, strict=True):
-                cut = leaves[position].split
-                state = {"residual": _turned(unsent, 0, cut)} if self._stateful else None
-                outcomes[position] = Outcome(_turned(total, 0, cut), state, finite)
+                back = turns[position][::-1]
+                state = {"residual": _moved(unsent, back)} if self._stateful else None
+                outcomes[position] = Outcome(_moved(total, back), state, finite)
         return [outcomes[position] for position in range(len(leaves))]
 
     def _sum_alike(self, wanted: list[Array], parts: int, axis: Axis) -> Exchange[list[Any]]:
@@ -190,5 +197,5 @@ def _ask(request: Any) -> Exchange[Any]:
     return (yield request)
 
 
-def _turned(x: Array, source: int | None, destination: int | None) -> Array:
-    return x if source is None or destination is None else jnp.moveaxis(x, source, destination)
+def _moved(x: Array, turn: tuple[int, ...]) -> Array:
+    return jnp.moveaxis(x, *turn) if turn else x

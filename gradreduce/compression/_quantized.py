@@ -78,6 +78,13 @@ class Quantized(Codec):
     def _applies_to(self, shape: Shape) -> bool:
         return math.prod(shape) >= _SMALLEST_LEAF
 
+    def _turn(self, shape: Shape, replicas: int) -> tuple[int, ...]:
+        # Shared scales fit badly along a vocabulary, of which each of many replicas sees other
+        # words. So the longer side gives the rows, whose scales are a replica's own.
+        fold = self._as_matrices(shape)
+        is_wide = fold is not None and fold[1:] == shape[-2:] and shape[-1] >= 2 * shape[-2]
+        return (-1, -2) if is_wide and replicas > 2 else ()
+
     def _encode_scaled(self, x: Array, layout: Layout) -> Exchange[tuple[Any, Array | None]]:
         if x.shape[2] == 1:  # The runs of a vector have no columns.
             return (yield from super()._encode_scaled(x, layout))

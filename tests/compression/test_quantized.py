@@ -50,9 +50,9 @@ def test_small_rows_and_columns_keep_their_accuracy_and_zeros_stay_zero(name, co
     ("bits", "most"), [(1, 0.9), *(pytest.param(*x, marks=slow) for x in [(2, 0.55), (4, 0.2)])]
 )
 def test_an_outlier_arrives_whole_and_spares_its_neighbours(bits, most):
-    grads = normal(0, 4, 64, 256)
+    grads = normal(0, 4, 256, 256)
     grads[1, 5, 9] = -4e6
-    got, exact = first_step(Quantized(bits), grads), grads.mean(0)
+    got, exact = first_step(Quantized(bits), grads).copy(), grads.mean(0)
     assert got[5, 9] == pytest.approx(-1e6, rel=1e-4)
     got[5, 9] = exact[5, 9]
     assert relative_errors(got[5], exact[5]) <= 1  # The rest of its row waits in the residual.
