@@ -92,6 +92,10 @@ def _check_shapes(by_rank: list[list[tuple[str, NDArray[Any]]]]) -> None:
 def _reduce(path: str, arrays: list[NDArray[Any]], op: str) -> NDArray[Any]:
     # Types may differ, as where one rank's total is still the 0 that it began as.
     stack = np.stack(arrays)
+    if stack.dtype.kind == "f" and all(array.dtype.kind in "biu" for array in arrays):
+        if (stack < 0).any():  # NumPy would round these, as no integer type holds them all.
+            raise TypeError(f"tree{path} is uint64 on one rank and negative on another.")
+        stack = np.stack([array.astype(np.uint64) for array in arrays])
     if op in ("max", "min"):
         return np.array(getattr(np, op)(stack, axis=0))
     is_inexact = jnp.issubdtype(stack.dtype, jnp.inexact)

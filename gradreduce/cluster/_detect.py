@@ -112,10 +112,11 @@ def tpu_hosts() -> list[str]:
 
 
 def _tpu_place() -> Place | None:
-    hosts = len(tpu_hosts())
+    if not (hosts := len(tpu_hosts())):
+        return None
     names = ("TPU_WORKER_ID", "MEGASCALE_NUM_SLICES", "MEGASCALE_SLICE_ID")
     worker, slices, slice_id = map(_variables.integer, names)
-    if not hosts or worker is None:
+    if worker is None:
         return None
     return Place((slice_id or 0) * hosts + worker, (slices or 1) * hosts, None, "tpu")
 

@@ -17,6 +17,7 @@ import numpy as np
 from gradreduce.cluster._failure import name_ranks
 from gradreduce.core import jax_private
 
+_GPU_DRIVERS = ("/dev/nvidiactl", "/dev/kfd", "/dev/dxg")  # NVIDIA, AMD, and WSL.
 _GPU_VARIABLES = ("CUDA_VISIBLE_DEVICES", "HIP_VISIBLE_DEVICES", "ROCR_VISIBLE_DEVICES")
 _GPU_OPTIONS = ("jax_cuda_visible_devices", "jax_rocm_visible_devices")
 _TIMEOUT_FLAG = "--xla_cpu_collective_timeout_seconds"
@@ -49,7 +50,8 @@ def will_run_on_cpu() -> bool:
     """Tells without starting a backend."""
     if platforms := jax.config.values["jax_platforms"]:
         return bool(platforms.split(",")[0] == "cpu")
-    return not any(map(importlib.util.find_spec, ("jax_plugins", "libtpu")))
+    has_gpu = any(map(os.path.exists, _GPU_DRIVERS)) and importlib.util.find_spec("jax_plugins")
+    return not has_gpu and not jax_private.will_run_on_tpu()
 
 
 def keep_freed_memory() -> None:

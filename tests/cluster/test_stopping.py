@@ -51,7 +51,7 @@ def test_a_forked_worker_can_still_be_terminated_and_makes_no_collective(case):
         ("wide", "[13835058055282163715, 9007199254740995, 3.0000000000030003]"),
         ("narrow", "[(300, 'int64'), (3.0, 'bfloat16'), (60000.0, 'float16')]"),
         ("extremes", "[[2, True, nan], [0, False, nan]]"),
-        ("mixed_types", "0.75"),
+        ("mixed_types", "[0.75, 9223372036854775811]"),
         ("huge_mean", "1.5e+308"),
     ],
 )

@@ -104,6 +104,19 @@ def test_an_adopted_job_ends_when_a_rank_fails(fork):
 
 
 @pytest.mark.slow
+def test_an_adopted_job_whose_second_port_is_closed_warns_and_works(fork):
+    firewall = """
+from gradreduce.cluster import _init, _network
+_init._LINKING_SECONDS = 0.3
+_network.socket.create_connection = lambda *_, **__: open("")
+"""
+    source = REPORT.format(start=firewall + ADOPT) + "assert not gr.stop_requested()"
+    results = reports_of(fork.ranks(source, describe=lambda *_: {}))
+    check_reports(results, has_secret=False)
+    assert all("Not every rank could reach rank 0" in result.stderr for result in results)
+
+
+@pytest.mark.slow
 def test_the_script_may_shut_jax_down_itself(fork):
     source = REPORT.format(start="gr.init()")
     source += "jax.distributed.shutdown()\nimport time\ntime.sleep(1.5 * rank)"

@@ -120,7 +120,7 @@ def extremes():
 
 @case
 def mixed_types():
-    return repr(gr.allreduce([0, 0.5, 0.25][rank], "sum"))
+    return repr(gr.allreduce([[0, 0.5, 0.25][rank], [2**63, 1, 2][rank]], "sum"))
 
 
 @case
