@@ -38,7 +38,7 @@ accelerator: $(VENV)/installed-test
 	@$(BIN)/python -c 'import jax; print(jax.devices(jax.config.jax_platforms.split(",")[0]))' || \
 		{ echo "JAX found no accelerator. Try: make install REQUIRE='jax[cuda12]'"; exit 1; }
 	$(PYTEST) -m "not slow or accelerator" $(ON_ONE_DEVICE) $(ARGS)
-	$(BIN)/python benchmarks/codecs.py
+	$(BIN)/python benchmarks/compressors.py
 	$(BIN)/python benchmarks/kernels.py
 	$(BIN)/python benchmarks/ssim.py
 

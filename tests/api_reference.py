@@ -21,6 +21,8 @@ import optax
 from test_public_api import MODULES, described, members, public_objects
 
 import gradreduce as gr
+from gradreduce.training._replica_step import Metrics
+from gradreduce.training._value_and_grad import GradFunction
 
 PAGE = Path(__file__).parents[1] / "docs" / "api.md"
 # By the package that defines an object.
@@ -35,6 +37,8 @@ SECTIONS = {
     "bprop": "Backward rules",
     "image_losses": "Image losses",
 }
+# Users meet these as results, and never make them.
+RETURNED = [GradFunction, Metrics]
 HEAD = """\
 # API reference
 
@@ -71,7 +75,8 @@ def markdown(docstring):
 
 def entry(name, value):
     signature = textwrap.fill(described(name, value), 100, subsequent_indent="    ")
-    yield f"### {name}\n\n```text\n{signature}\n```\n\n{markdown(inspect.getdoc(value))}"
+    yield f"### {name}" if value in RETURNED else f"### {name}\n\n```text\n{signature}\n```"
+    yield markdown(inspect.getdoc(value))
     for member, item in members(value) if inspect.isclass(value) else ():
         if inspect.isroutine(item) or isinstance(item, property):
             call = re.sub(r"\(self(, )?", "(", described(f"{value.__name__}.{member}", item))
@@ -80,7 +85,7 @@ def entry(name, value):
 
 def page():
     sections = {title: [] for title in SECTIONS.values()}
-    for name, value in entries():
+    for name, value in [*entries(), *((cls.__name__, cls) for cls in RETURNED)]:
         sections[SECTIONS[value.__module__.split(".")[1]]].append((name, value))
     index, body, slugs = ["| Topic | Names |", "|---|---|"], [], set()
     for title, group in sections.items():
