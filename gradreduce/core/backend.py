@@ -6,20 +6,24 @@ accelerator's program, whatever the default backend is.
 
 import functools
 from collections.abc import Callable, Sequence
-from typing import Any, Protocol, TypeVar
+from typing import Any, Literal, TypeVar
 
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
 from jax.core import ShapedArray
 from jax.custom_batching import sequential_vmap
+from jax.extend.backend import get_default_device
 from jax.extend.core import ClosedJaxpr, Primitive, jaxpr_as_fun
 from jax.interpreters import ad, batching, mlir
 
-from gradreduce.core.varying import vary_over, varying_axes
+from gradreduce.core.varying import explicit_sharding, vary_over, varying_axes
 
 Result = TypeVar("Result")
 Kernel = Callable[..., Sequence[Array]]
+
+_CPU_KEEPS_BARRIERS = jax.__version_info__ >= (0, 12)
+_OLDEST_MOSAIC_GPU = 8 if jax.__version_info__ >= (0, 12) else 9  # Ampere, or Hopper
 
 
 def by_platform(
@@ -61,7 +65,7 @@ def kernel_by_platform(
 
     primitive = _primitive(name)
     primitive.def_abstract_eval(result_types)
-    for platform, kernel in {None: default, **kernels}.items():
+    for platform, kernel in [(None, default), *kernels.items()]:
         mlir.register_lowering(primitive, _untyped_lowering(kernel, x64=False), platform=platform)
     batchable = sequential_vmap(primitive.bind)
 
@@ -74,8 +78,8 @@ def kernel_by_platform(
 
 def stored_on_cpu(x: Array) -> Array:
     """Returns `x`, which XLA:CPU then writes out rather than recomputing it for each consumer."""
-    stored: Array = _store.bind(x)[0]
-    return stored
+    result: Array = _store.bind(x)[0]
+    return result
 
 
 def sequenced_on_cpu(x: Array, after: Array) -> tuple[Array, Array]:
@@ -84,38 +88,27 @@ def sequenced_on_cpu(x: Array, after: Array) -> tuple[Array, Array]:
     return x, after
 
 
-class Fence(Protocol):
-    """Runs a step and has XLA store its result, not compute it again in each consumer."""
-
-    def __call__(self, step: Callable[[], Result]) -> Result: ...
-
-
-def with_fences(
-    work: Callable[[Fence], Result], *, on_cpu: Callable[[], Result] | None = None
-) -> Result:
-    """`work(fence)`, given the platform's fence. A CPU runs `on_cpu` instead, if there is one."""
-    result: Result = lax.platform_dependent(
-        cpu=on_cpu or (lambda: work(cpu_fence())),
-        default=lambda: work(lambda step: lax.optimization_barrier(step())),
-    )
+def stored(tree: Result, on: Literal["all", "cpu", "accelerators"] = "all") -> Result:
+    """Returns the arrays, which XLA then writes out, as it does their tangents and cotangents."""
+    result: Result = jax.tree.map(lambda x: _write[on].bind(x)[0], tree)
     return result
 
 
-def cpu_fence(always: Array | None = None) -> Fence:
-    """A branch, which JAX 0.10 keeps where it drops a barrier. A GPU's would wait for the host.
+def branch_by_platform(
+    *, default: Callable[[], Result], **branches: Callable[[], Result]
+) -> Result:
+    """Runs the branch named after the platform. Unlike `by_platform` it has every derivative."""
+    result: Result = lax.platform_dependent(default=default, **branches)
+    return result
 
-    `always` is true in a way that the compiler cannot see. In a loop it must depend on the turn,
-    or JAX splits the branches up.
+
+def has_mosaic_gpu() -> bool:
+    """False if the default device is a card that this JAX's Mosaic GPU does not compile for.
+
+    Any other device passes, so that a program can be lowered for CUDA without a card.
     """
-    condition = lax.optimization_barrier(jnp.array(True)) if always is None else always
-
-    @jax.named_scope("branch_as_fence")
-    def fence(step: Callable[[], Result]) -> Result:
-        once = jax.jit(step)
-        result: Result = lax.cond(condition, once, lambda: jax.tree.map(jnp.zeros_like, once()))
-        return result
-
-    return fence
+    major = getattr(get_default_device(), "compute_capability", "").partition(".")[0]
+    return not major.isdigit() or int(major) >= _OLDEST_MOSAIC_GPU
 
 
 def _primitive(name: str) -> Any:
@@ -129,9 +122,13 @@ def _primitive(name: str) -> Any:
     return primitive
 
 
-def _untyped_lowering(function: Kernel, x64: bool) -> Callable[..., Any]:
+def _untyped_lowering(function: Kernel, x64: bool, sharded: bool = False) -> Callable[..., Any]:
+    """Unless the types stay `sharded`, an array that Explicit axes split is gathered."""
+
     def unvarying(types: Sequence[Any]) -> list[ShapedArray]:
-        return [ShapedArray(x.shape, x.dtype) for x in types]
+        return [
+            ShapedArray(x.shape, x.dtype, sharding=x.sharding if sharded else None) for x in types
+        ]
 
     def lower(context: Any, *operands: Any) -> Any:
         context = context.replace(
@@ -160,7 +157,8 @@ def _scattered(x: Array, beyond: Array | int = 0) -> Array:
     # and one that is out of bounds works in place and changes nothing.
     table = jnp.atleast_1d(x)
     nowhere = tuple(jnp.full(2, size + beyond, jnp.int32) for size in table.shape)
-    return table.at[nowhere].add(0, mode="drop").reshape(x.shape)
+    split = explicit_sharding(table)
+    return table.at[nowhere].add(0, mode="drop", out_sharding=split).reshape(x.shape)
 
 
 def _waiting(x: Array, after: Array) -> Sequence[Array]:
@@ -171,8 +169,29 @@ def _waiting(x: Array, after: Array) -> Sequence[Array]:
     return both
 
 
+def _linear_fence(name: str, on_cpu: bool, elsewhere: bool) -> Any:
+    def lowering(is_wanted: bool, fence: Callable[[Array], Array]) -> Callable[..., Any]:
+        if not is_wanted:
+            return lambda _, *operands: operands
+        return _untyped_lowering(lambda x: [fence(x)], x64=True, sharded=True)
+
+    primitive = _primitive(name)
+    primitive.def_abstract_eval(lambda *types: types)
+    # A barrier compiles faster than a scatter.
+    for_cpu = lax.optimization_barrier if _CPU_KEEPS_BARRIERS else _scattered
+    mlir.register_lowering(primitive, lowering(on_cpu, for_cpu), platform="cpu")
+    mlir.register_lowering(primitive, lowering(elsewhere, lax.optimization_barrier))
+    batching.primitive_batchers[primitive] = lambda args, dims: (primitive.bind(*args), dims)
+    ad.deflinear2(primitive, lambda cts, _: primitive.bind(*map(ad.instantiate_zeros, cts)))
+    return primitive
+
+
 _store = _cpu_detour("stored_on_cpu", lambda x: [_scattered(x)])
 _sequence = _cpu_detour("sequenced_on_cpu", _waiting)
+_write = {
+    on: _linear_fence(f"stored_{on}", on != "accelerators", on != "cpu")
+    for on in ("all", "cpu", "accelerators")
+}
 
 
 def _evaluate(*args: Any, jaxpr: Any, other: Any, on_cpu: bool) -> Any:

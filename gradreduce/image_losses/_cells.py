@@ -7,102 +7,141 @@ import jax
 from jax import Array
 
 from gradreduce.image_losses import _metrics
-from gradreduce.image_losses._conventions import POWER_FACTORS, Checked, Window
-from gradreduce.image_losses._inputs import Image, read_pair
+from gradreduce.image_losses._conventions import (
+    FILTER_SIGMA,
+    FILTER_SIZE,
+    POWER_FACTORS,
+    Window,
+    choose_window,
+)
+from gradreduce.image_losses._inputs import Image, ImagePair, read_pair
+from gradreduce.image_losses._options import Scalar, checked, checked_range
+
+
+@dataclasses.dataclass(frozen=True, repr=False)
+class _Cell:
+    max_val: Scalar | None = None
+    _: dataclasses.KW_ONLY
+    data_format: str | None = None
+    value_range: tuple[Scalar, Scalar] | None = None
+    color: str | None = None
+    crop: int = 0
+    convention: str | None = None
+
+    def __post_init__(self) -> None:
+        for name, value in list(vars(self).items()):
+            object.__setattr__(self, name, checked(name, value))
+        checked_range(self.max_val, self.value_range)
+
+    def __repr__(self) -> str:
+        fields = sorted(dataclasses.fields(self), key=lambda field: field.kw_only is True)
+        shown = [
+            f"{field.name}={getattr(self, field.name)!r}"
+            for field in fields
+            if not field.kw_only
+            or field.name == "data_format"
+            or getattr(self, field.name) != field.default
+        ]
+        return f"{type(self).__name__}({', '.join(shown)})"
+
+    def _read(self, img1: Image, img2: Image, mask: Image | None) -> ImagePair:
+        options = self.max_val, self.value_range, self.data_format, self.color, self.crop
+        return read_pair(img1, img2, mask, *options, from_black=not isinstance(self, PSNR))
 
 
 @jax.tree_util.register_static
-@dataclasses.dataclass(frozen=True)
-class PSNR(Checked):
-    """Peak signal-to-noise ratio in decibels: `10 * log10(max_val ** 2 / mean squared error)`.
+@dataclasses.dataclass(frozen=True, repr=False)
+class PSNR(_Cell):
+    """`psnr` with its options set, and a loss to train on.
 
-    Args:
-        max_val: The range of the data, in the images' own units. None means 1 for floats and
-            bools, 255 for uint8 and 65535 for uint16.
-        data_format: "NCHW", "NHWC", "NHW", "CHW", "HWC" or "HW". None infers it where only one
-            axis can hold the channels, of which there are then at most 4.
+    Example:
+        >>> black = np.zeros((8, 8), np.uint8)
+        >>> print(f"{gr.image_losses.PSNR(max_val=100).loss(black, black + 10):.1f}")
+        -20.0
     """
 
-    max_val: float | None = None
-    data_format: str | None = dataclasses.field(default=None, kw_only=True)
-
-    def __call__(self, img1: Image, img2: Image) -> Array:
+    def __call__(self, img1: Image, img2: Image, *, mask: Image | None = None) -> Array:
         """A scalar for one image, or a score for each image of a batch. Equal images give inf."""
-        return _metrics.psnr(img1, img2, **vars(self))
+        return _metrics.psnr(img1, img2, mask=mask, **vars(self))
 
-    def loss(self, img1: Image, img2: Image) -> Array:
-        """Minus the mean PSNR. It levels off smoothly at -120, so equal images are safe."""
-        return _metrics.psnr_loss(read_pair(img1, img2, self.max_val, self.data_format))
+    def loss(self, img1: Image, img2: Image, *, mask: Image | None = None) -> Array:
+        """Minus the mean PSNR. It levels off smoothly at -120, so equal images are safe.
+
+        An image that has no valid pixel is left out of the mean.
+        """
+        return _metrics.psnr_loss(self._read(img1, img2, mask))
 
 
 @jax.tree_util.register_static
-@dataclasses.dataclass(frozen=True)
-class SSIM(Checked):
-    """Structural similarity (Wang, Bovik, Sheikh and Simoncelli, 2004), from -1 to 1.
+@dataclasses.dataclass(frozen=True, repr=False)
+class SSIM(_Cell):
+    """`ssim` with its options set, and a loss to train on.
 
-    The mean over every position where the window fits in the image, then over channels.
-
-    Args:
-        max_val: As for `PSNR`.
-        filter_size: The side of the Gaussian window, in pixels.
-        filter_sigma: The window's standard deviation, in pixels.
-        k1: Stabilises the luminance term with `(k1 * max_val) ** 2`.
-        k2: Stabilises the contrast and structure term with `(k2 * max_val) ** 2`.
-        data_format: As for `PSNR`.
+    Example:
+        >>> grey = np.full((16, 16), 0.5, np.float32)
+        >>> loss, gradient = jax.value_and_grad(gr.image_losses.SSIM().loss)(grey / 2, grey)
+        >>> print(f"{loss:.2f}", gradient.shape)
+        0.20 (16, 16)
     """
 
-    max_val: float | None = None
-    filter_size: int = 11
-    filter_sigma: float = 1.5
+    filter_size: int = FILTER_SIZE
+    filter_sigma: float = FILTER_SIGMA
     k1: float = 0.01
     k2: float = 0.03
-    data_format: str | None = dataclasses.field(default=None, kw_only=True)
+    implementation: str = dataclasses.field(default="xla", kw_only=True)
 
-    def __call__(self, img1: Image, img2: Image) -> Array:
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        object.__setattr__(self, "filter_size", _window(self).size)
+
+    def __call__(self, img1: Image, img2: Image, *, mask: Image | None = None) -> Array:
         """A scalar for one image, or a score for each image of a batch."""
-        return _metrics.ssim(img1, img2, **vars(self))
+        return _metrics.ssim(img1, img2, mask=mask, **vars(self))
 
-    def loss(self, img1: Image, img2: Image) -> Array:
-        """One minus the mean SSIM."""
-        pair = read_pair(img1, img2, self.max_val, self.data_format)
-        return _metrics.ssim_loss(pair, _window(self))
+    def loss(self, img1: Image, img2: Image, *, mask: Image | None = None) -> Array:
+        """One minus the mean SSIM. An image that has no valid window is left out of the mean."""
+        pair = self._read(img1, img2, mask)
+        return _metrics.ssim_loss(pair, _window(self, pair.rank))
 
 
 @jax.tree_util.register_static
-@dataclasses.dataclass(frozen=True)
-class MSSSIM(Checked):
-    """Multi-scale structural similarity (Wang, Simoncelli and Bovik, 2003), from 0 to 1.
+@dataclasses.dataclass(frozen=True, repr=False)
+class MSSSIM(_Cell):
+    """`ms_ssim` with its options set, and a loss to train on.
 
-    For each channel, the product over levels of `max(score, 0) ** power_factor`; then the mean
-    over channels. The score is SSIM at the last level and its contrast and structure term at
-    the others. Each level halves the image, dropping an odd last row or column, so both sides
-    must be at least `filter_size * 2 ** (len(power_factors) - 1)`: 176 by default.
-
-    Args:
-        power_factors: Each level's exponent, finest first. The rest are as for `SSIM`.
+    Example:
+        >>> cell = gr.image_losses.MSSSIM(power_factors=(0.5, 0.5), filter_size=5)
+        >>> ramp = np.linspace(0, 1, 256, dtype=np.float32).reshape(16, 16)
+        >>> print(f"{cell(ramp, ramp / 2):.2f}")
+        0.73
     """
 
-    max_val: float | None = None
     power_factors: Sequence[float] = POWER_FACTORS
-    filter_size: int = 11
-    filter_sigma: float = 1.5
+    filter_size: int = FILTER_SIZE
+    filter_sigma: float = FILTER_SIGMA
     k1: float = 0.01
     k2: float = 0.03
-    data_format: str | None = dataclasses.field(default=None, kw_only=True)
+    implementation: str = dataclasses.field(default="xla", kw_only=True)
 
-    def __call__(self, img1: Image, img2: Image) -> Array:
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        _window(self)
+
+    def __call__(self, img1: Image, img2: Image, *, mask: Image | None = None) -> Array:
         """A scalar for one image, or a score for each image of a batch."""
-        return _metrics.ms_ssim(img1, img2, **vars(self))
+        return _metrics.ms_ssim(img1, img2, mask=mask, **vars(self))
 
-    def loss(self, img1: Image, img2: Image) -> Array:
+    def loss(self, img1: Image, img2: Image, *, mask: Image | None = None) -> Array:
         """One minus the mean MS-SSIM, wherever every level scores at least 0.01.
 
         A level below that counts as 0.01 and adds its shortfall times its power factor, so
-        unrelated images, whose MS-SSIM is 0 and flat, still have a gradient to follow.
+        unrelated images, whose MS-SSIM is 0 and flat, still have a gradient to follow. A level
+        that has no valid window counts as 1, and an image that has none is left out of the mean.
         """
-        pair = read_pair(img1, img2, self.max_val, self.data_format)
-        return _metrics.ms_ssim_loss(pair, _window(self), tuple(self.power_factors))
+        pair = self._read(img1, img2, mask)
+        return _metrics.ms_ssim_loss(pair, _window(self, pair.rank), tuple(self.power_factors))
 
 
-def _window(cell: SSIM | MSSSIM) -> Window:
-    return Window(cell.filter_size, cell.filter_sigma, cell.k1, cell.k2)
+def _window(cell: SSIM | MSSSIM, rank: int = 2) -> Window:
+    options = cell.filter_size, cell.filter_sigma, cell.k1, cell.k2, cell.convention
+    return choose_window(rank, *options, cell.implementation, multiscale=isinstance(cell, MSSSIM))

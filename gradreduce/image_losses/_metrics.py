@@ -6,17 +6,23 @@ SSIM is averaged as 1 - SSIM, so equal images score exactly 1 and small losses k
 import math
 from collections.abc import Sequence
 
-import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from gradreduce.image_losses._conventions import POWER_FACTORS, Window, checked
+from gradreduce.image_losses._conventions import (
+    FILTER_SIGMA,
+    FILTER_SIZE,
+    POWER_FACTORS,
+    Window,
+    choose_window,
+)
 from gradreduce.image_losses._inputs import Image, ImagePair, read_pair
-from gradreduce.image_losses.kernels import Means, dissimilarity_map, plane_means
-from gradreduce.image_losses.kernels.formula import choose_units
+from gradreduce.image_losses._options import Scalar, checked
+from gradreduce.image_losses._pyramid import pyramid_means, single_level
+from gradreduce.image_losses.kernels import Means, level_means, ssim_at_each_position
+from gradreduce.image_losses.kernels.formula import Job
 from gradreduce.image_losses.kernels.xla import jit
 
-_IMAGE_AXES = (-3, -2, -1)
 _DECIBELS_PER_LOG = 10 / math.log(10)
 _LOSS_CEILING_DB = 120
 # Below this, a level's power is too steep to train on, and at 0 it silences every other level.
@@ -24,43 +30,129 @@ _LOSS_FLOOR = 0.01
 
 
 def psnr(
-    img1: Image, img2: Image, *, max_val: float | None = None, data_format: str | None = None
+    img1: Image,
+    img2: Image,
+    *,
+    mask: Image | None = None,
+    max_val: Scalar | None = None,
+    value_range: tuple[Scalar, Scalar] | None = None,
+    data_format: str | None = None,
+    color: str | None = None,
+    crop: int = 0,
+    convention: str | None = None,
 ) -> Array:
-    """Peak signal-to-noise ratio in decibels, one score an image. `PSNR` explains the options."""
-    return _psnr(read_pair(img1, img2, max_val, data_format))
+    """Peak signal-to-noise ratio in decibels: `10 * log10(max_val ** 2 / mean squared error)`.
+
+    One image gives a scalar, and a batch one score an image. Equal images give inf.
+
+    Args:
+        img1: A JAX array, a NumPy array or a Pillow image.
+        img2: Another, of the same shape.
+        mask: True at the pixels that count; the others may hold NaN. It has the images' shape,
+            that without the channels, or only the spatial axes. With nothing left, a score is NaN.
+        max_val: The value of white, where black is 0. None means 1 for floats and bools, 255 for
+            uint8 and 65535 for uint16. It may be traced.
+        value_range: The values of black and white, in place of `max_val`. It may be traced.
+        data_format: "NCHW", "NHWC" or "NHW"; "NTCHW" or "NTHWC" for videos, scored frame by
+            frame; "NCDHW", "NDHWC" or "NDHW" for volumes; or one of these less its leading axes.
+            None infers an image's where only one axis can hold at most 4 channels.
+        color: "y" scores the BT.601 luma, from 16 to 235 in 255, and "gray" MATLAB's `rgb2gray`.
+            Only integer images are rounded, and grey ones stay as they are.
+        crop: The number of pixels to leave out at every edge.
+        convention: As for `ssim`. The tools agree on PSNR, so it changes nothing here.
+
+    Example:
+        >>> black = np.zeros((8, 8), np.float32)
+        >>> print(f"{gr.image_losses.psnr(black, black + 0.1):.1f}")
+        20.0
+    """
+    checked("convention", convention)
+    options = max_val, value_range, data_format, color, crop
+    return _psnr(read_pair(img1, img2, mask, *options, from_black=False))
 
 
 def ssim(
     img1: Image,
     img2: Image,
     *,
-    max_val: float | None = None,
-    filter_size: int = 11,
-    filter_sigma: float = 1.5,
+    mask: Image | None = None,
+    max_val: Scalar | None = None,
+    value_range: tuple[Scalar, Scalar] | None = None,
+    filter_size: int = FILTER_SIZE,
+    filter_sigma: float = FILTER_SIGMA,
     k1: float = 0.01,
     k2: float = 0.03,
     data_format: str | None = None,
+    color: str | None = None,
+    crop: int = 0,
+    convention: str | None = None,
+    implementation: str = "xla",
 ) -> Array:
-    """Structural similarity, one score an image. `SSIM` explains the options."""
-    pair = read_pair(img1, img2, max_val, data_format)
-    return _ssim(pair, Window(filter_size, filter_sigma, k1, k2))
+    """Structural similarity (Wang, Bovik, Sheikh and Simoncelli, 2004), from -1 to 1.
+
+    An image's score is the mean over channels and over every position where the window lies
+    wholly on valid pixels. A volume has a 3-D window. Options not listed here are as for `psnr`.
+
+    Args:
+        filter_size: The side of the Gaussian window, in pixels.
+        filter_sigma: The window's standard deviation, in pixels.
+        k1: Stabilises the luminance term with `(k1 * max_val) ** 2`.
+        k2: Stabilises the contrast and structure term with `(k2 * max_val) ** 2`.
+        convention: "skimage" has a uniform window, of 7 unless `filter_size` is given, and sample
+            covariance. "matlab" first shrinks a large image, as Wang's `ssim.m` does.
+            "tensorflow" differs from None only in `ms_ssim`.
+        implementation: "xla"; "pallas" for the fused kernel on an NVIDIA GPU, with XLA wherever
+            that cannot run; or "interpret" to test that kernel on any device.
+
+    Example:
+        >>> ramp = np.linspace(-1, 1, 256, dtype=np.float32).reshape(16, 16)
+        >>> print(f"{gr.image_losses.ssim(ramp, -ramp, value_range=(-1, 1)):.2f}")
+        -0.83
+    """
+    pair = read_pair(img1, img2, mask, max_val, value_range, data_format, color, crop)
+    window = choose_window(pair.rank, filter_size, filter_sigma, k1, k2, convention, implementation)
+    return _ssim(pair, window)
 
 
 def ms_ssim(
     img1: Image,
     img2: Image,
     *,
-    max_val: float | None = None,
+    mask: Image | None = None,
+    max_val: Scalar | None = None,
+    value_range: tuple[Scalar, Scalar] | None = None,
     power_factors: Sequence[float] = POWER_FACTORS,
-    filter_size: int = 11,
-    filter_sigma: float = 1.5,
+    filter_size: int = FILTER_SIZE,
+    filter_sigma: float = FILTER_SIGMA,
     k1: float = 0.01,
     k2: float = 0.03,
     data_format: str | None = None,
+    color: str | None = None,
+    crop: int = 0,
+    convention: str | None = None,
+    implementation: str = "xla",
 ) -> Array:
-    """Multi-scale structural similarity, one score an image. `MSSSIM` explains the options."""
-    pair = read_pair(img1, img2, max_val, data_format)
-    window = Window(filter_size, filter_sigma, k1, k2)
+    """Multi-scale structural similarity (Wang, Simoncelli and Bovik, 2003), from 0 to 1.
+
+    For each channel, the product over levels of `max(score, 0) ** power_factor`; then the mean
+    over channels. The score is SSIM at the last level and its contrast and structure term at
+    the others. Each level halves the image, dropping an odd last line, so every side must be at
+    least `filter_size * 2 ** (len(power_factors) - 1)`: 176 by default. Options not listed here
+    are as for `ssim`.
+
+    Args:
+        power_factors: Each level's exponent, finest first.
+        convention: "tensorflow" and "matlab" repeat an odd last line, so a side of 161 is enough.
+
+    Example:
+        >>> ramp = np.linspace(0, 1, 256, dtype=np.float32).reshape(16, 16)
+        >>> score = gr.image_losses.ms_ssim(ramp, ramp / 2, filter_size=5, power_factors=(0.5, 0.5))
+        >>> print(f"{score:.2f}")
+        0.73
+    """
+    pair = read_pair(img1, img2, mask, max_val, value_range, data_format, color, crop)
+    options = filter_size, filter_sigma, k1, k2, convention, implementation
+    window = choose_window(pair.rank, *options, multiscale=True)
     return _ms_ssim(pair, window, checked("power_factors", power_factors))
 
 
@@ -68,123 +160,132 @@ def ssim_map(
     img1: Image,
     img2: Image,
     *,
-    max_val: float | None = None,
-    filter_size: int = 11,
-    filter_sigma: float = 1.5,
+    mask: Image | None = None,
+    max_val: Scalar | None = None,
+    value_range: tuple[Scalar, Scalar] | None = None,
+    filter_size: int = FILTER_SIZE,
+    filter_sigma: float = FILTER_SIGMA,
     k1: float = 0.01,
     k2: float = 0.03,
     data_format: str | None = None,
+    color: str | None = None,
+    crop: int = 0,
+    convention: str | None = None,
 ) -> Array:
     """SSIM at each position of the window, to show where two images differ.
 
-    The map has the images' layout and channels, with `filter_size - 1` fewer rows and columns.
-    Its mean over an image is `ssim`. `SSIM` explains the options.
+    The map has the images' layout, with `filter_size - 1` fewer pixels along each spatial axis of
+    what is scored. It is NaN where the window touches a pixel outside `mask`, and its mean over
+    the rest of an image is `ssim`, which explains the options.
+
+    Example:
+        >>> image = np.zeros((32, 48, 3), np.uint8)
+        >>> gr.image_losses.ssim_map(image, image).shape
+        (22, 38, 3)
     """
-    pair = read_pair(img1, img2, max_val, data_format)
-    return _ssim_map(pair, Window(filter_size, filter_sigma, k1, k2))
+    pair = read_pair(img1, img2, mask, max_val, value_range, data_format, color, crop)
+    return _ssim_map(pair, choose_window(pair.rank, filter_size, filter_sigma, k1, k2, convention))
 
 
 @jit()
 def _psnr(pair: ImagePair) -> Array:
-    """Decibels for each image; inf, with a zero gradient, where the images are equal."""
-    x, y = pair.planes()
-    # Halving and dividing by the largest error keep every square within floating-point range.
-    half_error = x / 2 - y / 2
-    largest = lax.stop_gradient(jnp.abs(half_error)).max(_IMAGE_AXES)
-    unit = jnp.clip(largest, 1e-30, 1e30)
-    mean_square = jnp.square(half_error / unit[..., None, None, None]).mean(_IMAGE_AXES)
-    equal = mean_square == 0
-    log_range = jnp.log(jnp.asarray(pair.max_val, x.dtype) / 2) - jnp.log(unit)
-    decibels = _DECIBELS_PER_LOG * (2 * log_range - jnp.log(jnp.where(equal, 1, mean_square)))
-    return jnp.where(equal, jnp.inf, decibels)
+    decibels, has_pixels = _decibels(pair)
+    return jnp.where(has_pixels, decibels, jnp.nan)
 
 
 @jit()
 def psnr_loss(pair: ImagePair) -> Array:
     """Minus the mean PSNR, with 1e-12 of `max_val ** 2` added to each mean squared error."""
-    log_error = -_psnr(pair) / _DECIBELS_PER_LOG
-    return (
-        _DECIBELS_PER_LOG * jnp.logaddexp(log_error, -_LOSS_CEILING_DB / _DECIBELS_PER_LOG).mean()
-    )
+    decibels, has_pixels = _decibels(pair)
+    log_errors = jnp.logaddexp(-decibels / _DECIBELS_PER_LOG, -_LOSS_CEILING_DB / _DECIBELS_PER_LOG)
+    return _weighted_mean(_DECIBELS_PER_LOG * log_errors, has_pixels)
+
+
+def _decibels(pair: ImagePair) -> tuple[Array, Array]:
+    """Each image's PSNR and whether it has a valid pixel. Equal images give inf and no gradient."""
+    x, y, valid, max_val = pair.planes()
+    axes = tuple(range(-pair.rank - 1, 0))
+    count = jnp.asarray(float(math.prod(x.shape[-pair.rank - 1 :])), x.dtype)
+    if valid is not None:
+        count = jnp.broadcast_to(valid, x.shape).sum(axes, x.dtype)
+    # Halving and dividing by the largest error keep every square within floating-point range.
+    half_error = x / 2 - y / 2
+    unit = jnp.clip(lax.stop_gradient(jnp.abs(half_error)).max(axes), 1e-30, 1e30)
+    squares = jnp.square(half_error / jnp.expand_dims(unit, axes))
+    mean_square = squares.sum(axes) / jnp.maximum(count, 1)
+    equal = mean_square == 0
+    log_range = jnp.log(max_val / 2) - jnp.log(unit)
+    decibels = _DECIBELS_PER_LOG * (2 * log_range - jnp.log(jnp.where(equal, 1, mean_square)))
+    return jnp.where(equal, jnp.inf, decibels), count > 0
 
 
 @jit()
 def _ssim_map(pair: ImagePair, window: Window) -> Array:
-    """SSIM at each position of the window, in the images' layout."""
-    window.check_fits(*pair.size)
-    x, y = pair.planes()
-    units = choose_units(x, y, pair.max_val, window)
-    return pair.in_own_layout(1 - dissimilarity_map(x, y, units, window))
+    return pair.in_own_layout(ssim_at_each_position(*single_level(pair, window), window))
 
 
 @jit()
 def _ssim(pair: ImagePair, window: Window) -> Array:
-    """SSIM for each image."""
-    return 1 - _levels(pair, window, 1)[0].dissimilarity.mean(-1)
+    dissimilarity, has_windows = _dissimilarity(pair, window)
+    return jnp.where(has_windows, 1 - dissimilarity, jnp.nan)
 
 
 @jit()
 def ssim_loss(pair: ImagePair, window: Window) -> Array:
     """One minus the mean SSIM."""
-    return _levels(pair, window, 1)[0].dissimilarity.mean()
+    return _weighted_mean(*_dissimilarity(pair, window))
+
+
+def _dissimilarity(pair: ImagePair, window: Window) -> tuple[Array, Array]:
+    level, units = single_level(pair, window)
+    means = level_means(Job(window, luminance=True), [level], units)
+    return _over_channels(means.dissimilarity[..., 0], means)
 
 
 @jit("powers")
 def _ms_ssim(pair: ImagePair, window: Window, powers: tuple[float, ...]) -> Array:
-    """MS-SSIM for each image."""
-    log_product: Array | float = 0.0
-    for power, level in zip(powers, _levels(pair, window, len(powers)), strict=True):
-        if power:
-            log_product += power * _log_score(level)
-    return jnp.maximum(1 + jnp.expm1(log_product).mean(-1), 0)
+    means = pyramid_means(pair, window, len(powers), sums=2)
+    weights = _on_last_axis(powers, means.dissimilarity)
+    logs = jnp.where(weights > 0, _log_score(means), 0)
+    # Under a mask a channel can lose its coarse levels, and its score is then undefined.
+    is_missing = (means.windows[..., :1] > 0) & (means.windows == 0) & (weights > 0)
+    shortfall, has_windows = _over_channels(-jnp.expm1((weights * logs).sum(-1)), means)
+    return jnp.where(
+        has_windows & ~is_missing.any((-2, -1)), jnp.maximum(1 - shortfall, 0), jnp.nan
+    )
 
 
 @jit("powers")
 def ms_ssim_loss(pair: ImagePair, window: Window, powers: tuple[float, ...]) -> Array:
     """One minus the mean MS-SSIM, continued linearly in each level that is below the floor."""
-    levels = jnp.stack([level.dissimilarity for level in _levels(pair, window, len(powers))], -1)
-    weights = jnp.asarray(powers, levels.dtype).reshape((1,) * (levels.ndim - 1) + (-1,))
-    floored = jnp.minimum(levels, 1 - _LOSS_FLOOR)
+    means = pyramid_means(pair, window, len(powers), sums=1)
+    weights = _on_last_axis(powers, means.dissimilarity)
+    floored = jnp.minimum(means.dissimilarity, 1 - _LOSS_FLOOR)
     log_product = (weights * jnp.log1p(-floored)).sum(-1)
-    shortfall = (weights * (levels - floored)).sum(-1)
-    return (shortfall - jnp.expm1(log_product)).mean()
+    shortfall = (weights * (means.dissimilarity - floored)).sum(-1)
+    return _weighted_mean(*_over_channels(shortfall - jnp.expm1(log_product), means))
 
 
-def _log_score(level: Means) -> Array:
+def _on_last_axis(values: tuple[float, ...], like: Array) -> Array:
+    return jnp.asarray(values, like.dtype).reshape((1,) * (like.ndim - 1) + (-1,))
+
+
+def _log_score(means: Means) -> Array:
     """The log of max(similarity, 0). A small power magnifies any error in a score near 0."""
-    near_one, clipped = level.dissimilarity < 0.5, level.similarity <= 0
-    from_above = jnp.log1p(-jnp.where(near_one, level.dissimilarity, 0))
-    from_below = jnp.log(jnp.where(clipped, 1, level.similarity))
+    near_one, clipped = means.dissimilarity < 0.5, means.similarity <= 0
+    from_above = jnp.log1p(-jnp.where(near_one, means.dissimilarity, 0))
+    from_below = jnp.log(jnp.where(clipped, 1, means.similarity))
     return jnp.where(clipped, -jnp.inf, jnp.where(near_one, from_above, from_below))
 
 
-def _levels(pair: ImagePair, window: Window, count: int) -> list[Means]:
-    """Each channel's means, finest level first. Only the last level sees luminance."""
-    window.check_fits(*pair.size, levels=count)
-    x, y = pair.planes()
-    units = choose_units(x, y, pair.max_val, window)
-    levels = []
-    for level in range(count - 1):
-        levels.append(plane_means(x, y, units, window, False))
-        if level == 0:
-            x, y, units = units.take_offsets(x, y)
-        x, y = _halve(x), _halve(y)
-    return [*levels, plane_means(x, y, units, window, True)]
+def _over_channels(values: Array, means: Means) -> tuple[Array, Array]:
+    """Each image's mean, its channels weighed by their windows, and whether it has a window."""
+    windows = lax.stop_gradient(means.windows[..., 0])
+    shares = windows / jnp.maximum(windows.max(-1, keepdims=True), 1)
+    return _weighted_mean(values, shares, -1), windows.any(-1)
 
 
-@jax.custom_jvp
-def _halve(planes: Array) -> Array:
-    """Averages 2x2 blocks, dropping an odd last row or column."""
-    rows, columns = (side // 2 * 2 for side in planes.shape[-2:])
-    a, b, c, d = (planes[..., i:rows:2, j:columns:2] / 4 for i in (0, 1) for j in (0, 1))
-    return (a + b) + (c + d)
-
-
-@_halve.defjvp
-def _halve_jvp(primals: tuple[Array], tangents: tuple[Array]) -> tuple[Array, Array]:
-    # Strided slices are the fast way forward, but this form transposes to broadcasts.
-    *batch, height, width = tangents[0].shape
-    even = tangents[0][..., : height // 2 * 2, : width // 2 * 2]
-    # One axis at a time, because explicit sharding follows no other reshape.
-    narrow = even.reshape(*batch, height // 2 * 2, width // 2, 2).sum(-1)
-    return _halve(*primals), narrow.reshape(*batch, height // 2, 2, width // 2).sum(-2) / 4
+def _weighted_mean(values: Array, weights: Array, axis: int | None = None) -> Array:
+    """The largest weight is 1. Where all are 0, so is the mean."""
+    weights = jnp.broadcast_to(weights.astype(values.dtype), values.shape)
+    return (weights * values).sum(axis) / jnp.maximum(weights.sum(axis), 1)

@@ -1,8 +1,11 @@
 """The textbook formulas in float64, sharing no code or rearrangement with the package."""
 
+import functools
+
 import jax
 import jax.numpy as jnp
 import numpy as np
+from numpy.lib.stride_tricks import sliding_window_view
 from scipy.signal.windows import gaussian
 
 
@@ -53,6 +56,58 @@ def ms_ssim(x, y, power_factors, **options):
 def psnr(x, y, max_val=1.0):
     error = ((x.astype(np.float64) - y.astype(np.float64)) ** 2).mean((-3, -2, -1))
     return 10 * (jnp if isinstance(error, jax.Array) else np).log10(max_val**2 / error)
+
+
+def masked_levels(x, y, valid=True, rank=2, levels=1, filter_size=11, repeat_edge=False):
+    """For each level, the map of its term over `rank` axes: NaN at windows that do not count."""
+    axes = tuple(range(-rank, 0))
+    window = functools.reduce(np.multiply.outer, [gaussian(filter_size, 1.5)] * rank)
+
+    def mean(v):
+        return np.tensordot(sliding_window_view(v, window.shape, axes), window / window.sum(), rank)
+
+    def pool(v):
+        odd = [(0, 0)] * (v.ndim - rank) + [(0, n % 2 * repeat_edge) for n in v.shape[-rank:]]
+        blocks = sliding_window_view(np.pad(v, odd, "edge"), (2,) * rank, axes)
+        return blocks.mean(axes)[..., *[slice(None, None, 2)] * rank]
+
+    # A NaN spreads to every window and block that holds it.
+    x, y = (np.where(valid, np.float64(v), np.nan) for v in (x, y))
+    for level in range(levels):
+        mx, my = mean(x), mean(y)
+        term = (2 * (mean(x * y) - mx * my) + 9e-4) / (mean(x * x + y * y) - mx**2 - my**2 + 9e-4)
+        if level == levels - 1:
+            term *= (2 * mx * my + 1e-4) / (mx**2 + my**2 + 1e-4)
+        yield term
+        x, y = pool(x), pool(y)
+
+
+def masked_score(x, y, valid=True, rank=2, power_factors=(1,), **options):
+    """SSIM or MS-SSIM of each image. A channel weighs as much as it has windows."""
+    axes = tuple(range(-rank, 0))
+    maps = list(masked_levels(x, y, valid, rank, len(power_factors), **options))
+    terms = [np.nanmean(m, axes) ** power for m, power in zip(maps, power_factors, strict=True)]
+    return np.average(np.prod(terms, 0), -1, np.isfinite(maps[0]).sum(axes))
+
+
+def assert_is_gradient(gradient, total, x, tolerance=1e-4):
+    """Compares with central differences of a float64 function, along and across the gradient."""
+    gradient, rng = np.float64(gradient), np.random.default_rng(0)
+    for direction in (np.sign(gradient), rng.standard_normal(x.shape)):
+        slope = (total(x + 1e-6 * direction) - total(x - 1e-6 * direction)) / 2e-6
+        size = max(abs(slope), np.linalg.norm(gradient))
+        assert abs(np.vdot(gradient, direction) - slope) <= tolerance * size
+
+
+def with_gradients(metric, argnums=0):
+    """A compiled function that gives the scores and the gradient of their sum."""
+
+    def total(*args, **kwargs):
+        scores = metric(*args, **kwargs)
+        return jnp.nansum(scores), scores
+
+    both = jax.jit(jax.grad(total, argnums, has_aux=True))
+    return lambda *args, **kwargs: both(*args, **kwargs)[::-1]
 
 
 def gradients(metric, x, y, **options):

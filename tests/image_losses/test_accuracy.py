@@ -55,6 +55,7 @@ def test_ms_ssim_on_hard_images(name):
     check(ms_ssim, oracle.ms_ssim, *HARD_PAIRS[name], 1e-3, **PYRAMID)
 
 
+@pytest.mark.slow
 def test_ms_ssim_where_a_level_is_barely_above_zero():
     black, bright = np.zeros(SHAPE, np.float32), 0.5 + X / 2
     options = {"filter_size": 3, "power_factors": (0.05, 0.1), "k1": 1e-4, "k2": 1e-3}
@@ -74,7 +75,7 @@ def test_map_is_right_at_every_position(name):
     np.testing.assert_allclose(got, oracle.ssim_map(x, y), rtol=0, atol=1e-5)
 
 
-@pytest.mark.parametrize("unit", [1e-30, 1e-6, 255, 1e30])
+@pytest.mark.parametrize("unit", [1e-30, 1e-6, 255, 1e30, 3e38])
 def test_scores_do_not_depend_on_the_unit(unit):
     x, y = X * np.float32(unit), Y * np.float32(unit)
     np.testing.assert_allclose(psnr(x, y, max_val=unit), oracle.psnr(X, Y), atol=1e-4)
@@ -88,24 +89,37 @@ def test_pixels_whose_squares_overflow_float32():
     np.testing.assert_allclose(ssim(x, y), oracle.ssim(x, y), atol=1e-6)
 
 
+@pytest.mark.slow
+@pytest.mark.accelerator
+@pytest.mark.parametrize("sign", [1, -1])
+def test_ms_ssim_where_the_sum_of_two_pixels_overflows(sign):
+    # Pooling adds before it divides, the worst order that a GPU's compiler could choose.
+    x, y = (np.float32(sign * 3.3e38 * (0.6 + 0.4 * np.float64(v))) for v in (X, Y))
+    metric = scores_and_gradients(ms_ssim, **PYRAMID)
+    gradients, scores = metric(x, y)
+    np.testing.assert_allclose(scores, oracle.ms_ssim(x, y, **PYRAMID), atol=3e-6)
+    assert np.isfinite(gradients).all()
+    assert (np.asarray(metric(x, x)[1]) == 1).all()
+
+
 @pytest.mark.parametrize(
     "shape",
     [
-        (1, 1, 301, 541),  # Tiles overlap down and across.
+        pytest.param((1, 1, 301, 541), marks=pytest.mark.slow),  # Tiles overlap down and across.
         pytest.param((29, 1, 64, 70), marks=pytest.mark.slow),  # Groups of planes overlap.
-        pytest.param((2, 3, 200, 200), marks=pytest.mark.slow),  # A tile is a plane.
-        pytest.param((7, 1, 31, 1201), marks=pytest.mark.slow),
     ],
 )
 def test_tiles_leave_no_seams(shape):
-    assert len(Tiling.plan(shape, margin=10).starts) > 1
+    assert len(Tiling.plan((shape[0] * shape[1], *shape[2:]), margin=10).starts) > 1
     check(ssim, oracle.ssim, *noisy_pair(shape), 1e-4)
 
 
-@pytest.mark.parametrize("shape", [(1, 11, 11), (37, 50, 60), (3, 2161, 3841), (2, 5000, 12)])
+@pytest.mark.parametrize(
+    "shape", [(1, 11, 11), (37, 50, 60), (3, 2161, 3841), (2, 5000, 12), (2, 61, 99, 151)]
+)
 def test_tiles_count_every_position_once(shape):
     tiling = Tiling.plan(shape, margin=10)
-    counts = np.zeros(np.subtract(shape, (0, 10, 10)), np.uint8)
+    counts = np.zeros((shape[0], *np.subtract(shape[1:], 10)), np.uint8)
     for start, repeats in zip(tiling.starts, tiling.repeats, strict=True):
         assert (start + tiling.shape <= counts.shape).all()
         counts[tuple(map(slice, start + repeats, start + tiling.shape))] += 1

@@ -77,6 +77,11 @@ def test_the_suggested_settings_fit(options):
         ("k1", [0, -0.01, np.inf]),
         ("k2", [0, -0.03, "0.03"]),
         ("power_factors", [(), (0, 0), (0.5, -0.5), (np.nan,), 0.5, "12", None, [[1]], {0.5}]),
+        ("value_range", [1, (1,), (0, 1, 2), (1, -1), (1, 1), (0, np.inf), (np.nan, 1), "01"]),
+        ("color", ["Y", "grey", True]),
+        ("crop", [-1, 1.5, None, (1, 1)]),
+        ("convention", ["torch", 1]),
+        ("implementation", ["triton", None]),
         ("data_format", ["nchw", "WHC", 1, ["NCHW"]]),
     ],
 )
@@ -89,5 +94,47 @@ def test_bad_options_are_named_when_the_cell_is_made(name, values):
 
 
 def test_a_traced_option_says_how_to_make_it_static():
-    with pytest.raises(TypeError, match=r"max_val is traced.*static"):
-        jax.jit(psnr)(IMAGE, IMAGE, max_val=1.0)
+    with pytest.raises(TypeError, match=r"k1 is traced.*static"):
+        jax.jit(ssim)(IMAGE, IMAGE, k1=0.01)
+
+
+def test_a_traced_range_is_one_number():
+    with pytest.raises(TypeError, match=r"max_val must be one real number.*jax.vmap"):
+        jax.jit(psnr)(IMAGE, IMAGE, max_val=np.ones(2))
+
+
+@pytest.mark.parametrize(
+    ("cell", "options", "message"),
+    [
+        (PSNR, {"max_val": 2, "value_range": (-1, 1)}, "max_val or value_range, not both"),
+        (MSSSIM, {"convention": "skimage"}, "scikit-image has no MS-SSIM"),
+        (SSIM, {"convention": "skimage", "filter_size": 8}, "odd and at least 3, got 8"),
+        (SSIM, {"convention": "skimage", "filter_sigma": 1}, "uniform window.*gaussian_weights"),
+    ],
+)
+def test_options_that_contradict_each_other(cell, options, message):
+    with pytest.raises(ValueError, match=message):
+        cell(**options)
+    with pytest.raises(ValueError, match=message):
+        {PSNR: psnr, SSIM: ssim, MSSSIM: ms_ssim}[cell](IMAGE, IMAGE, **options)
+
+
+@pytest.mark.parametrize(
+    ("metric", "shape", "options", "message"),
+    [
+        (psnr, (16, 16, 4), {"color": "y"}, "needs RGB or grey.*4 channels"),
+        (psnr, (16, 30), {"crop": 8}, "crop=8 is taken from every edge"),
+        (ssim, (16, 30), {"crop": 3}, "10x24 pixels, after any crop.*filter_size=10 or less"),
+        (ssim, (5, 16, 16), {"data_format": "DHW"}, "5x16x16 .*filter_size=5 or less"),
+        (ssim, (16, 16), {"data_format": "DHW"}, "names 3 axes"),
+        (ssim, (16,) * 3, {"data_format": "DHW", "convention": "matlab"}, "not score volumes"),
+        (psnr, (2, 2, 16, 16, 3), {}, "'NTHWC' or 'NTCHW'.*'NDHWC' or 'NCDHW'"),
+        (ms_ssim, (160, 200), {"convention": "tensorflow"}, "least 161.*10 or less.*most 4 power"),
+        (psnr, (16, 16), {"mask": IMAGE}, "bools or integers, got float32.*mask > 0"),
+        (psnr, (16, 16), {"mask": np.ones((1, 16), bool)}, r"shape \(16, 16\), got \(1, 16\)"),
+        (psnr, (2, 3, 16, 16), {"mask": np.ones((3, 16, 16), bool)}, r"or \(2, 16, 16\) or"),
+    ],
+)
+def test_options_that_do_not_suit_the_images(metric, shape, options, message):
+    with pytest.raises((TypeError, ValueError), match=message):
+        metric(np.zeros(shape), np.zeros(shape), **options)

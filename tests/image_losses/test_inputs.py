@@ -1,5 +1,6 @@
 """Images as people have them: dtypes, layouts and Pillow modes."""
 
+import pickle
 import subprocess
 import sys
 
@@ -148,6 +149,33 @@ def test_data_far_from_max_val_warns_at_the_callers_line(x, y, max_val):
 def test_signed_and_overshooting_data_do_not_warn():
     np.testing.assert_allclose(psnr(2 * X - 1, 2 * Y - 1, max_val=2), psnr(X, Y), rtol=1e-6)
     assert np.isfinite(psnr(1.5 * X, Y - 0.5)).all()
+
+
+@pytest.mark.parametrize(
+    ("x", "y", "max_val"), [(2 * X - 1, 2 * Y - 1, 2), (X, -X, 2), (jnp.asarray(X), Y - 0.5, None)]
+)
+def test_signed_data_warns_where_black_matters(x, y, max_val):
+    with pytest.warns(UserWarning, match=r"value_range=\(-1, 1\)") as caught:
+        ssim_map(x, y, max_val=max_val, filter_size=2)
+    assert [warning.filename for warning in caught] == [__file__]
+
+
+def test_noise_below_black_and_a_stated_range_do_not_warn():
+    noisy = np.float32(np.random.default_rng(0).normal(0, 0.2, X.shape))
+    assert noisy.min() < -0.5
+    assert np.isfinite(ssim_map(noisy, 0 * X, filter_size=2)).all()
+    assert np.isfinite(psnr(1000 + X, 1000 + Y, value_range=(1000, 1001))).all()
+    assert np.isfinite(psnr(np.where(Y > 0.5, X, -9999), Y, mask=Y > 0.5)).all()
+    with pytest.warns(UserWarning, match="from -1, but the range spans 2"):
+        psnr(255 * X, 255 * Y, value_range=(-1, 1))
+
+
+def test_a_cell_shows_the_options_that_were_set():
+    assert (
+        repr(PSNR(color="y", crop=4)) == "PSNR(max_val=None, data_format=None, color='y', crop=4)"
+    )
+    assert SSIM(value_range=np.array([-1, 1])) == SSIM(value_range=(-1.0, 1.0)) != SSIM()
+    assert pickle.loads(pickle.dumps(SSIM())) == SSIM(filter_size=11)
 
 
 def test_cells_are_values():

@@ -24,10 +24,12 @@ def images(case):
 
 
 def parameter(case):
-    # A pyramid takes seconds to compile for each dtype and each set of options.
-    own_program = case["dtype"] != "float32" or set(case["kwargs"]) - {"max_val"}
-    slow = case["metric"] == "msssim" and own_program
-    return pytest.param(case, id=case["name"], marks=[pytest.mark.slow] if slow else [])
+    # Each shape, dtype and set of options compiles a program. The quick ones share a few.
+    is_common = case["dtype"] == "float32" and not set(case["kwargs"]) - {"max_val"}
+    if case["metric"] == "msssim":
+        is_common &= case["img1"] == "rgb_odd"
+    marks = [] if is_common or case["metric"] == "psnr" else [pytest.mark.slow]
+    return pytest.param(case, id=case["name"], marks=marks)
 
 
 @pytest.mark.parametrize("case", [parameter(case) for case in CASES])
@@ -37,9 +39,16 @@ def test_value(case):
     np.testing.assert_allclose(got, np.array(case["want"], float), rtol=0, atol=case["atol"])
 
 
-@pytest.mark.parametrize(
-    "case", [case for case in CASES if "grad" in case], ids=lambda case: case["name"]
-)
+@pytest.mark.slow
+def test_odd_sides_give_tensorflows_recorded_scores():
+    cases = [case for case in CASES if case["name"].startswith("msssim_rgb_odd")]
+    got = [MSSSIM(convention="tensorflow")(*images(case)) for case in cases]
+    want = [case["peers"]["tf"] for case in cases]
+    np.testing.assert_allclose(got, want, rtol=0, atol=3e-6)
+    assert np.abs(np.subtract(want, [case["want"] for case in cases])).max() > 1e-4
+
+
+@pytest.mark.parametrize("case", [parameter(case) for case in CASES if "grad" in case])
 def test_gradient(case):
     cell = CELLS[case["metric"]](**case["kwargs"])
     got = jax.jit(jax.grad(lambda x, y: cell(x, y).sum()))(*images(case))

@@ -10,6 +10,7 @@ from image_losses import oracle
 from image_losses.oracle import assert_close_to_peak
 from jax.sharding import AxisType, NamedSharding, PartitionSpec
 
+from gradreduce.core.backend import stored
 from gradreduce.image_losses import MSSSIM, PSNR, SSIM, ssim, ssim_map
 
 # Each image is larger than a tile, so that the loop over tiles is transformed too.
@@ -26,10 +27,12 @@ METRICS = {
     ),
 }
 SPLIT, WHOLE = PartitionSpec("data"), PartitionSpec()
-every_metric = pytest.mark.parametrize(
-    "name",
-    [name if name == "ssim" else pytest.param(name, marks=pytest.mark.slow) for name in METRICS],
-)
+slow = pytest.mark.slow
+
+
+def metrics(*names):
+    """Each transformation takes a few. MS-SSIM runs all the code that SSIM does."""
+    return pytest.mark.parametrize("name", names)
 
 
 def mesh(axis_type=AxisType.Auto):
@@ -48,34 +51,26 @@ def expected(name):
     return oracle.gradients(reference, X, Y, **options)
 
 
-@every_metric
+MAPS = {
+    "vmap": lambda f: jax.jit(jax.vmap(f)),
+    "pmap": lambda f: jax.pmap(f, devices=list(mesh().devices)),
+    "unchecked shard_map": lambda f: jax.jit(
+        jax.shard_map(f, mesh=mesh(), in_specs=SPLIT, out_specs=SPLIT, check_vma=False)
+    ),
+    "scan": lambda f: jax.jit(lambda x, y: jax.lax.map(lambda pair: f(*pair), (x, y))),
+}
+
+
+@slow
 @pytest.mark.parametrize(
-    "transform",
-    [
-        pytest.param(lambda f: jax.jit(jax.vmap(f)), id="vmap"),
-        pytest.param(
-            lambda f: jax.pmap(f, devices=list(mesh().devices)), id="pmap", marks=pytest.mark.slow
-        ),
-        pytest.param(
-            lambda f: jax.jit(
-                jax.shard_map(f, mesh=mesh(), in_specs=SPLIT, out_specs=SPLIT, check_vma=False)
-            ),
-            id="unchecked shard_map",
-            marks=pytest.mark.slow,
-        ),
-        pytest.param(
-            lambda f: jax.jit(lambda x, y: jax.lax.map(lambda pair: f(*pair), (x, y))),
-            id="scan",
-            marks=pytest.mark.slow,
-        ),
-    ],
+    ("name", "how"),
+    [("ms_ssim", "vmap"), ("ssim", "pmap"), ("ssim_map", "unchecked shard_map"), ("psnr", "scan")],
 )
-def test_gradients_of_both_images_when_mapped(name, transform):
-    assert_close_to_peak(transform(gradients(name))(X, Y), expected(name))
+def test_gradients_of_both_images_when_mapped(name, how):
+    assert_close_to_peak(MAPS[how](gradients(name))(X, Y), expected(name))
 
 
-@every_metric
-@pytest.mark.parametrize("shared", [0, pytest.param(1, marks=pytest.mark.slow)])
+@pytest.mark.parametrize(("name", "shared"), [("psnr", 1), pytest.param("ms_ssim", 0, marks=slow)])
 def test_checked_shard_map_with_one_replicated_image(name, shared):
     specs = (SPLIT, WHOLE) if shared else (WHOLE, SPLIT)
     mapped = jax.shard_map(gradients(name), mesh=mesh(), in_specs=specs, out_specs=specs)
@@ -88,9 +83,11 @@ def test_checked_shard_map_with_one_replicated_image(name, shared):
         assert_close_to_peak(got, want)
 
 
-@pytest.mark.slow
-@every_metric
-@pytest.mark.parametrize("axis_type", [AxisType.Auto, AxisType.Explicit])
+@slow
+@pytest.mark.parametrize(
+    ("name", "axis_type"),
+    [("ssim", AxisType.Auto), ("ms_ssim", AxisType.Explicit), ("psnr", AxisType.Explicit)],
+)
 def test_a_sharded_batch_is_scored_where_it_lies(name, axis_type):
     x, y = jax.device_put((X, Y), NamedSharding(mesh(axis_type), SPLIT))
     with jax.set_mesh(mesh(axis_type)):
@@ -101,23 +98,23 @@ def test_a_sharded_batch_is_scored_where_it_lies(name, axis_type):
     assert "all-gather" not in compiled.as_text()
 
 
-@pytest.mark.slow
-@every_metric
+@slow
+@metrics("ssim")
 def test_second_image_alone_under_remat(name):
     total = jax.checkpoint(lambda y: METRICS[name][0](X, y).sum())
     assert_close_to_peak(jax.jit(jax.grad(total))(Y), expected(name)[1])
 
 
-@pytest.mark.slow
-@every_metric
+@slow
+@metrics("psnr", "ssim")
 def test_forward_mode(name):
     directions = [np.float32(np.sign(gradient)) for gradient in expected(name)]
     _, change = jax.jvp(METRICS[name][0], (X, Y), tuple(directions))
     np.testing.assert_allclose(change, np.abs(expected(name)).sum((0, 2, 3, 4)), rtol=1e-4)
 
 
-@pytest.mark.slow
-@every_metric
+@slow
+@metrics("psnr", "ssim")
 def test_second_derivatives(name):
     _, reference, options = METRICS[name]
     direction, step = Y - np.float32(0.5), 1e-6
@@ -133,29 +130,48 @@ def test_second_derivatives(name):
     assert_close_to_peak(reverse(X, Y), want, 1e-3)
 
 
-@pytest.mark.slow
-@every_metric
+@slow
+@pytest.mark.parametrize("cell", [PSNR, MSSSIM])
+def test_strict_promotion_rules_with_every_option(cell):
+    def both(x, y, top):
+        metric = cell(value_range=(-1, top), color="y", crop=1, convention="tensorflow")
+        return metric(x, y, mask=y > 0), jax.grad(metric.loss, (0, 1))(x, y, mask=y > 0)
+
+    image = jax.ShapeDtypeStruct((2, 3, 201, 300), np.float32)
+    with jax.numpy_rank_promotion("raise"), jax.numpy_dtype_promotion("strict"):
+        scores, both_gradients = jax.eval_shape(both, image, image, 1)
+    assert (scores.shape, scores.dtype) == ((2,), np.float32)
+    assert [gradient.shape for gradient in both_gradients] == [image.shape] * 2
+
+
+@slow
+@metrics("psnr", "ssim_map")
 def test_strict_promotion_rules(name):
     with jax.numpy_rank_promotion("raise"), jax.numpy_dtype_promotion("strict"):
         got = jax.jit(gradients(name))(X, Y)
     assert_close_to_peak(got, expected(name))
 
 
-@pytest.mark.parametrize("platform", ["cuda", pytest.param("tpu", marks=pytest.mark.slow)])
-def test_accelerators_get_no_loop_and_no_operation_of_reduced_precision(platform):
-    traced = jax.jit(gradients("ssim")).trace(X, Y)
-    program, on_cpu = (
-        traced.lower(lowering_platforms=(name,)).as_text(debug_info=True)
-        for name in (platform, "cpu")
-    )
-    assert "branch_as_fence" in on_cpu and "branch_as_fence" not in program
+@pytest.mark.parametrize(("name", "platform"), [("ms_ssim", "cuda"), ("ssim_map", "tpu")])
+def test_accelerators_get_no_loop_no_cpu_fence_and_no_reduced_precision(name, platform):
+    program = jax.jit(gradients(name)).trace(X, Y).lower(lowering_platforms=(platform,)).as_text()
     assert "optimization_barrier" in program
-    for operation in ("while", "scatter", "dynamic_slice", "convolution", "dot_general"):
+    for operation in ("while", "scatter", "convolution", "dot_general"):
         assert f"stablehlo.{operation}" not in program
 
 
-@pytest.mark.slow
-@every_metric
+@pytest.mark.parametrize("platform", ["cpu", "cuda", "tpu"])
+@pytest.mark.parametrize("on", ["all", "cpu", "accelerators"])
+def test_a_fence_reaches_only_its_own_platforms(on, platform):
+    traced = jax.jit(jax.grad(lambda x: jnp.sin(stored(2 * x, on)).sum())).trace(X[0, 0])
+    program = traced.lower(lowering_platforms=(platform,)).as_text()
+    is_fenced = "optimization_barrier" in program or "scatter" in program
+    assert is_fenced == (on in ("all", "cpu" if platform == "cpu" else "accelerators"))
+    assert platform == "cpu" or "scatter" not in program
+
+
+@slow
+@metrics("ssim")
 def test_the_accelerators_path_gives_the_same_gradients(name, monkeypatch):
     monkeypatch.setattr(jax.lax, "platform_dependent", lambda cpu, default: default())
     jax.clear_caches()

@@ -1,64 +1,178 @@
-"""SSIM of whole planes, with its derivative: tile by tile on a CPU, all at once elsewhere."""
+"""SSIM of whole planes with its derivative, by the kernel that suits the platform."""
 
+import dataclasses
 import functools
+import itertools
+import math
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
-from jax import Array
+import numpy as np
+from jax import Array, lax
 from jax.custom_derivatives import SymbolicZero
 
-from gradreduce.core.backend import with_fences
+from gradreduce.core.backend import branch_by_platform, stored
 from gradreduce.image_losses._conventions import Window
 from gradreduce.image_losses.kernels import formula, tiles, xla
-from gradreduce.image_losses.kernels.formula import Units
+from gradreduce.image_losses.kernels.formula import Job, Operands, Units
+
+
+class Level(NamedTuple):
+    """Two stacks of planes or volumes, and which of their pixels are valid. None means all."""
+
+    x: Array
+    y: Array
+    valid: Array | None
 
 
 class Means(NamedTuple):
-    """Two means for each plane that add up to 1. Float32 holds the smaller one more precisely."""
+    """Two means for each plane that add up to 1. Float32 holds the smaller one more precisely.
+
+    `windows` counts the positions that they are taken over. With none, they are 0 and 1.
+    """
 
     dissimilarity: Array
     similarity: Array
+    windows: Array
 
 
-def dissimilarity_map(x: Array, y: Array, units: Units, window: Window) -> Array:
-    """1 - SSIM at each position of the window."""
-    stats = with_fences(functools.partial(xla.statistics, x, y, units, window))
-    return _not_negative(formula.dissimilarity(stats, True))
+def ssim_at_each_position(level: Level, units: Units, window: Window) -> Array:
+    """NaN where the window does not lie wholly on valid pixels."""
+    stats, _ = xla.statistics(Operands(level.x, level.y, units), window)
+    values = 1 - _not_negative(formula.dissimilarity(stats, True))
+    if level.valid is None:
+        return values
+    return jnp.where(_whole_windows(level.valid, window), values, jnp.nan)
 
 
-@functools.partial(jax.custom_jvp, nondiff_argnums=(3, 4))
-def plane_means(x: Array, y: Array, units: Units, window: Window, luminance: bool) -> Means:
-    """Each plane's mean SSIM; without `luminance`, its mean contrast and structure term."""
-    return _run(xla.Job(window, luminance), x, y, units)[0]
+@functools.partial(jax.custom_jvp, nondiff_argnums=(0,))
+def level_means(job: Job, levels: Sequence[Level], units: Units) -> Means:
+    """Each plane's means, with the levels on the last axis, largest first.
+
+    Only the last level sees the job's luminance.
+    """
+    return _run(job, levels, units)[0]
 
 
-def _plane_means_jvp(
-    window: Window, luminance: bool, primals: tuple[Any, ...], tangents: tuple[Any, ...]
+def _level_means_jvp(
+    job: Job, primals: tuple[Any, ...], tangents: tuple[Any, ...]
 ) -> tuple[Means, Means]:
     # A plane has one score, so its whole gradient can be taken while its statistics are in cache.
     # That gradient is all that reverse mode stores, and it serves forward mode too.
-    by_sign = {1: tangents[0], -1: tangents[1]}
-    signs = tuple(sign for sign in by_sign if not isinstance(by_sign[sign], SymbolicZero))
-    means, gradients = _run(xla.Job(window, luminance, signs), *primals)
-    changes = [(g * by_sign[sign]).sum((-2, -1)) for sign, g in zip(signs, gradients, strict=True)]
-    change = sum(changes, jnp.zeros_like(means.dissimilarity))
-    return means, Means(change, -change)
+    by_sign = {1: [level.x for level in tangents[0]], -1: [level.y for level in tangents[0]]}
+    signs = tuple(sign for sign in by_sign if not isinstance(by_sign[sign][0], SymbolicZero))
+    means, gradients = _run(dataclasses.replace(job, signs=signs), *primals)
+    change = jnp.zeros_like(means.dissimilarity)
+    for sign, of_levels in zip(signs, gradients, strict=True):
+        pairs = zip(of_levels, by_sign[sign], strict=True)
+        change += jnp.stack([(g * tangent).sum(job.window.axes) for g, tangent in pairs], -1)
+    change /= jnp.maximum(means.windows, 1)
+    return means, Means(change, -change, jnp.zeros_like(means.windows))
 
 
-plane_means.defjvp(_plane_means_jvp, symbolic_zeros=True)
+level_means.defjvp(_level_means_jvp, symbolic_zeros=True)
 
 
 @xla.jit()
-def _run(job: xla.Job, x: Array, y: Array, units: Units) -> tuple[Means, list[Array]]:
-    """The means, and the gradient of the dissimilarity for each of the job's signs."""
-    rows, columns = (side - job.window.filter_size + 1 for side in x.shape[-2:])
-    operands = job, x, y, units, jnp.asarray(1 / (rows * columns), x.dtype)
-    dissimilarity, similarity, *gradients = with_fences(
-        functools.partial(xla.sums_and_gradients, *operands),
-        on_cpu=functools.partial(tiles.sums_and_gradients, *operands),
+def _run(job: Job, levels: Sequence[Level], units: Units) -> tuple[Means, list[list[Array]]]:
+    """The means, and for each of the job's signs each level's gradient of its summed dissimilarity.
+
+    The levels lie side by side, so that one kernel is compiled and launched for them all.
+    """
+    window, first = job.window, levels[0].x
+    sides = np.array([level.x.shape[-window.rank :] for level in levels])
+    lefts = [0, *itertools.accumulate(map(int, sides[:, -1]))]
+    # Which level each column of positions belongs to; those between two belong to none.
+    columns = np.arange(lefts[-1] - window.margin)
+    owners = np.array(
+        [(a <= columns) & (columns < b - window.margin) for a, b in itertools.pairwise(lefts)]
     )
-    return Means(_not_negative(dissimilarity), similarity), gradients
+
+    x, y, valid = (_side_by_side(parts, lefts) for parts in zip(*levels, strict=True))
+    counted = None if valid is None else _whole_windows(valid, window)
+    lit = None
+    if len(levels) > 1:
+        inside = _inside_levels(first.ndim, owners.T @ (sides - window.margin))
+        counted = inside if counted is None else inside & counted
+        lit = jnp.asarray(owners[-1]).reshape((1,) * (first.ndim - 1) + (-1,))
+    results = _sums_and_gradients(job, Operands(x, y, units, counted, lit))
+
+    def per_level(sums: Array) -> Array:
+        sums = sums.reshape(*sums.shape[: -window.rank], 1, len(columns))
+        return jnp.where(owners.reshape((1,) * (sums.ndim - 2) + owners.shape), sums, 0).sum(-1)
+
+    if valid is None or counted is None:
+        positions = [math.prod(map(int, side - window.margin)) for side in sides]
+        count = jnp.asarray(positions, first.dtype).reshape(
+            (1,) * (first.ndim - window.rank) + (-1,)
+        )
+    else:
+        count = per_level(counted.sum(window.axes[:-1], first.dtype, keepdims=True))
+    unlike, *alike = (per_level(sums) / jnp.maximum(count, 1) for sums in results[: job.sums])
+    similarity = jnp.where(count > 0, alike[0], 1) if alike else 1 - unlike
+    places = [
+        (..., *map(slice, side[:-1]), slice(left, left + side[-1]))
+        for side, left in zip(sides, lefts, strict=False)
+    ]
+    means = Means(_not_negative(unlike), similarity, count)
+    return means, [[gradient[place] for place in places] for gradient in results[job.sums :]]
+
+
+def _side_by_side(parts: Sequence[Any], lefts: Sequence[int]) -> Any:
+    """Joins arrays along their last axis, filling up with zeros those smaller than the first."""
+    if len(parts) == 1 or parts[0] is None:
+        return parts[0]
+    # Pads and a concatenation would take twice as long to compile.
+    zeros = jnp.zeros_like(parts[0][..., :1])
+    whole: Array = stored(jnp.broadcast_to(zeros, (*zeros.shape[:-1], lefts[-1])))
+    for part, left in zip(parts, lefts, strict=False):
+        whole = lax.dynamic_update_slice_in_dim(whole, part, left, -1)
+    return whole
+
+
+def _inside_levels(ndim: int, extents: Any) -> Array:
+    """True at the positions that lie in a level, given how far each column's level extends."""
+    shape = (*extents.max(0)[:-1], len(extents))
+    inside = [
+        lax.broadcasted_iota(jnp.int32, shape, axis) < jnp.broadcast_to(np.int32(ends), shape)
+        for axis, ends in enumerate(extents.T[:-1])
+    ]
+    return functools.reduce(jnp.logical_and, inside).reshape((1,) * (ndim - len(shape)) + shape)
+
+
+def _whole_windows(valid: Array, window: Window) -> Array:
+    """True at the positions where every pixel under the window is valid."""
+    for axis in window.axes:
+        span = [1] * valid.ndim
+        span[axis] = window.size
+        valid = lax.reduce_window(valid, True, lax.bitwise_and, span, [1] * valid.ndim, "VALID")
+    return valid
+
+
+def _sums_and_gradients(job: Job, operands: Operands) -> list[Array]:
+    if _may_be_sharded(operands.x + operands.y):
+        return xla.sums_and_gradients(job, operands)
+
+    def in_xla(operands: Operands) -> list[Array]:
+        return branch_by_platform(
+            cpu=lambda: tiles.sums_and_gradients(job, operands),
+            default=lambda: xla.sums_and_gradients(job, operands),
+        )
+
+    if job.window.implementation == "xla":
+        return in_xla(operands)
+    # Pallas is slow to import, so it is loaded only for those who choose it.
+    from gradreduce.image_losses.kernels import gpu
+
+    return gpu.sums_and_gradients(job, operands, in_xla)
+
+
+def _may_be_sharded(values: Array) -> bool:
+    """A loop over tiles, or a Pallas kernel, would gather such an array onto every device."""
+    mesh = jax.typeof(values).sharding.mesh
+    return any(size > 1 for name, size in mesh.shape.items() if name not in mesh.manual_axes)
 
 
 def _not_negative(values: Array) -> Array:

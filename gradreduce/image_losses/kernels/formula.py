@@ -8,9 +8,12 @@ With s = x + y and d = x - y, SSIM is (1 - light) * (1 - structure), where
 This takes four blurs instead of five, is symmetric to the bit, and is exact on equal images.
 """
 
+import dataclasses
 import math
+from collections.abc import Sequence
 from typing import NamedTuple
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
@@ -22,70 +25,136 @@ _LARGEST_SAMPLE = 2.0**20
 # Within these two bounds, no product or quotient in the kernel overflows.
 _LARGEST_PIXEL = 2.0**50
 _SMALLEST_CONSTANT = 2.0**-70
-_SAFE_OFFSET = 1e30  # Taking this from any float32 cannot overflow.
 
 
-class Units(NamedTuple):
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class Units:
     """What SSIM is computed in, so that float32 neither cancels nor overflows.
 
-    For each plane, the kernels work on `(x - x_offset) * scale`, and likewise for y.
-    Adding the centres to those gives back the scaled images. `c1` and `c2` are scaled too.
+    For each plane, the kernels work on `(x - x_offset) * scale`, and likewise for y. If the images
+    `are_converted`, that is what they hold already.
     """
 
     scale: Array
     x_offset: Array
     y_offset: Array
-    x_centre: Array
-    y_centre: Array
-    c1: Array
-    c2: Array
+    max_val: Array
+    are_converted: bool = dataclasses.field(default=False, metadata={"static": True})
 
     def sum_and_difference(self, x: Array, y: Array) -> tuple[Array, Array]:
         """s and d, scaled and centred."""
-        x, y = _convert(x, self.scale, self.x_offset), _convert(y, self.scale, self.y_offset)
+        if not self.are_converted:
+            x, y = convert(x, self.scale, self.x_offset), convert(y, self.scale, self.y_offset)
         return x + y, x - y
 
-    def take_offsets(self, x: Array, y: Array) -> tuple[Array, Array, "Units"]:
-        """The images without their offsets, which pooling would round, and the units for them."""
-        dx, dy = (jnp.clip(v, -_SAFE_OFFSET, _SAFE_OFFSET) for v in (self.x_offset, self.y_offset))
-        rest = self._replace(x_offset=self.x_offset - dx, y_offset=self.y_offset - dy)
-        return x - dx, y - dy, rest
+    def centres(self) -> tuple[Array, Array]:
+        """What centring took from s and d."""
+        x_centre, y_centre = self.x_offset * self.scale, self.y_offset * self.scale
+        return x_centre + y_centre, x_centre - y_centre
+
+    def constant(self, k: float) -> Array:
+        """Twice c1 or c2, scaled."""
+        root = k * (self.max_val * self.scale)
+        return 2 * jnp.maximum(root * root, _SMALLEST_CONSTANT)
 
 
-def choose_units(x: Array, y: Array, max_val: float | Array, window: Window) -> Units:
-    """Looks at a few pixels only: in exact arithmetic, any units give the same score."""
-    (x_offset, x_peak), (y_offset, y_peak) = _survey(x), _survey(y)
-    max_val = jnp.asarray(max_val, x.dtype)
+def choose_units(x: Array, y: Array, valid: Array | None, max_val: Array, window: Window) -> Units:
+    """In exact arithmetic any units give the same score, so a few pixels are enough to look at."""
+    (x_offset, x_peak), (y_offset, y_peak) = (_survey(v, valid, window.axes) for v in (x, y))
+    max_val = max_val.reshape((1,) * x.ndim)
     unit = jnp.maximum(max_val, jnp.maximum(x_peak, y_peak) / _LARGEST_SAMPLE)
-    # A power of two scales without rounding, so equal pixels stay equal in fused arithmetic.
-    scale = lax.reduce_precision(1 / unit, int(np.finfo(x.dtype).nexp), mantissa_bits=0)
-    c1, c2 = (
-        jnp.maximum(jnp.square(k * (max_val * scale)), _SMALLEST_CONSTANT)
-        for k in (window.k1, window.k2)
-    )
-    return Units(scale, x_offset, y_offset, x_offset * scale, y_offset * scale, c1, c2)
+    return Units(_inverse_power_of_two(unit), x_offset, y_offset, max_val)
 
 
-def _survey(planes: Array) -> tuple[Array, Array]:
-    """The offset that a grid of samples shares, which no outlier can inflate, and their peak."""
-    down, across = (math.ceil(side / _SAMPLES_PER_SIDE) for side in planes.shape[-2:])
-    samples = lax.stop_gradient(planes[..., ::down, ::across])
-    samples = jnp.where(jnp.isfinite(samples), samples, 0)
-    low, high = samples.min((-2, -1), keepdims=True), samples.max((-2, -1), keepdims=True)
-    return jnp.clip(0, low, high), jnp.maximum(high, -low)
+def _inverse_power_of_two(unit: Array) -> Array:
+    """Within a factor of 2 of 1 / unit, but never so near 0 that a device would flush it.
+
+    A power of two scales without rounding, so equal pixels stay equal in fused arithmetic.
+    """
+    info = np.finfo(unit.dtype)
+    exponent = lax.bitcast_convert_type(unit, f"int{info.bits}") >> info.nmant
+    twice_bias = 2 * (info.maxexp - 1)
+    inverse = jnp.clip(twice_bias - exponent, 8, twice_bias - 8) << info.nmant
+    return lax.bitcast_convert_type(inverse, unit.dtype)
 
 
-def _convert(pixels: Array, scale: Array, offset: Array) -> Array:
+def _survey(planes: Array, valid: Array | None, axes: tuple[int, ...]) -> tuple[Array, Array]:
+    """The offset that the samples share, which no outlier can inflate, and their peak."""
+    samples = lax.stop_gradient(planes)
+    if valid is None:  # A grid could miss every valid pixel.
+        steps = (math.ceil(planes.shape[axis] / _SAMPLES_PER_SIDE) for axis in axes)
+        samples = samples[..., *(slice(None, None, step) for step in steps)]
+    seen = jnp.isfinite(samples) if valid is None else jnp.isfinite(samples) & valid
+    low = jnp.where(seen, samples, jnp.inf).min(axes, keepdims=True)
+    high = jnp.where(seen, samples, -jnp.inf).max(axes, keepdims=True)
+    return jnp.where(low <= high, jnp.clip(0, low, high), 0), jnp.maximum(high, -low)
+
+
+def convert(pixels: Array, scale: Array, offset: Array) -> Array:
     bounded = jnp.clip(pixels * scale - offset * scale, -_LARGEST_PIXEL, _LARGEST_PIXEL)
     return bounded + 0 * pixels  # An infinite pixel must give NaN, not pass for a large one.
+
+
+@jax.tree_util.register_static
+@dataclasses.dataclass(frozen=True)
+class Job:
+    """What a kernel is to compute. Without `luminance`, SSIM is its contrast and structure term.
+
+    A kernel returns the dissimilarity and, if `sums` is 2, the similarity, each summed down every
+    column of positions. Gradients of the total dissimilarity follow, one for each of `signs`:
+    1 asks for that by x, and -1 for that by y.
+    """
+
+    window: Window
+    luminance: bool
+    sums: int = 1
+    signs: tuple[int, ...] = ()
+
+
+class Operands(NamedTuple):
+    """A kernel's arrays. They have the same axes, of which any may be 1 long except in x and y.
+
+    `counted` is true at the positions that go into the sums, and `lit` in the columns where
+    luminance does. None stands for all of them.
+    """
+
+    x: Array
+    y: Array
+    units: Units
+    counted: Array | None = None
+    lit: Array | None = None
 
 
 class Statistics(NamedTuple):
     """What each position of the window sees of s and d."""
 
+    window: Window
     units: Units
     means: tuple[Array, ...]
     variances: tuple[Array, ...]
+    lit: Array | None
+
+
+def weighted_sum(terms: Sequence[Array], taps: tuple[float, ...]) -> Array:
+    # The taps are symmetric, so mirrored terms share a multiplication.
+    half, has_middle = divmod(len(taps), 2)
+    products = [taps[k] * lax.add(terms[k], terms[-1 - k]) for k in range(half)]
+    if has_middle:
+        products.append(taps[half] * terms[half])
+    return sum(products[1:], products[0])
+
+
+def variance(terms: Sequence[Array], mean: Array, taps: tuple[float, ...]) -> Array:
+    """Of a run of pixels. A window's is that of its runs' means plus their mean variance."""
+    # The usual E[x^2] - E[x]^2 loses every digit where an image is bright and flat.
+    return weighted_sum([lax.square(lax.sub(term, mean)) for term in terms], taps)
+
+
+def maps(stats: Statistics, job: Job) -> list[Array]:
+    """What the job sums, and then the slopes that its gradients are made of."""
+    summed = [term(stats, job.luminance) for term in (dissimilarity, _similarity)[: job.sums]]
+    return summed + (_slopes(stats, job.luminance, job.signs) if job.signs else [])
 
 
 def dissimilarity(stats: Statistics, luminance: bool) -> Array:
@@ -97,17 +166,17 @@ def dissimilarity(stats: Statistics, luminance: bool) -> Array:
     return light + structure - light * structure
 
 
-def similarity(stats: Statistics, luminance: bool) -> Array:
+def _similarity(stats: Statistics, luminance: bool) -> Array:
     """1 - `dissimilarity`, computed so that it keeps its digits near 0."""
-    of_s, of_d = stats.variances
-    value = (of_s - of_d + 2 * stats.units.c2) * _structure(stats)[1]
+    (of_s, of_d), (c1, c2) = stats.variances, map(stats.units.constant, stats.window.constants)
+    value = (of_s - of_d + c2) / _structure_divisor(stats)
     if not luminance:
         return value
-    mean_s, mean_d = _uncentred_means(stats)
-    return value * (((mean_s - mean_d) * (mean_s + mean_d) + 2 * stats.units.c1) * _light(stats)[1])
+    mean_s, mean_d, divisor = _light_terms(stats)
+    return value * _where_lit(stats, ((mean_s - mean_d) * (mean_s + mean_d) + c1) / divisor, 1)
 
 
-def slopes(stats: Statistics, luminance: bool, signs: tuple[int, ...]) -> list[Array]:
+def _slopes(stats: Statistics, luminance: bool, signs: tuple[int, ...]) -> list[Array]:
     """Half a position's derivative by one of its pixels, for each unit of that pixel's tap.
 
     It is `s * by_s + sign * d * by_d + offset`. Returns by_s, by_d and an offset for each sign.
@@ -119,28 +188,47 @@ def slopes(stats: Statistics, luminance: bool, signs: tuple[int, ...]) -> list[A
         by_s, by_d = (1 - light) * by_s, (1 - light) * by_d
     offset_s, offset_d = -by_s * stats.means[0], -by_d * stats.means[1]
     if luminance:
-        mean_s, mean_d = _uncentred_means(stats)
+        mean_s, mean_d, _ = _light_terms(stats)
         offset_s -= (1 - structure) * inverse * (light * mean_s)
         offset_d += (1 - structure) * inverse * ((2 - light) * mean_d)
     return [by_s, by_d, *(offset_s + sign * offset_d for sign in signs)]
 
 
-def _uncentred_means(stats: Statistics) -> tuple[Array, Array]:
-    x_centre, y_centre = stats.units.x_centre, stats.units.y_centre
-    return stats.means[0] + (x_centre + y_centre), stats.means[1] + (x_centre - y_centre)
-
-
-def _light(stats: Statistics) -> tuple[Array, Array]:
-    mean_s, mean_d = _uncentred_means(stats)
-    return _share(jnp.square(mean_s), jnp.square(mean_d), stats.units.c1)
+def gradients(
+    pixels: Sequence[Array], units: Units, spread: Sequence[Array], signs: tuple[int, ...]
+) -> list[Array]:
+    """The gradient for each sign, from s, d and slopes that have been shared out among them."""
+    (s, d), (by_s, by_d, *offsets) = pixels, spread
+    factor = 2 if units.are_converted else 2 * units.scale
+    return [
+        factor * (s * by_s + sign * d * by_d + offset)
+        for sign, offset in zip(signs, offsets, strict=True)
+    ]
 
 
 def _structure(stats: Statistics) -> tuple[Array, Array]:
-    of_s, of_d = stats.variances
-    return _share(of_s, of_d, stats.units.c2)
+    """Structure, and the inverse of its divisor."""
+    inverse = 1 / _structure_divisor(stats)
+    return 2 * stats.variances[1] * inverse, inverse
 
 
-def _share(of_s: Array, of_d: Array, constant: Array) -> tuple[Array, Array]:
-    """The form that light and structure have in common, and the inverse of its denominator."""
-    inverse = 1 / (of_s + of_d + 2 * constant)
-    return 2 * of_d * inverse, inverse
+def _structure_divisor(stats: Statistics) -> Array:
+    return stats.variances[0] + stats.variances[1] + stats.units.constant(stats.window.constants[1])
+
+
+def _light(stats: Statistics) -> tuple[Array, Array]:
+    """Light, and the inverse of its divisor."""
+    _, mean_d, divisor = _light_terms(stats)
+    inverse = _where_lit(stats, 1 / divisor, 0)
+    return 2 * mean_d * mean_d * inverse, inverse
+
+
+def _light_terms(stats: Statistics) -> tuple[Array, Array, Array]:
+    """The means of s and d, no longer centred, and the divisor of light."""
+    mean_s, mean_d = map(jnp.add, stats.means, stats.units.centres())
+    c1 = stats.units.constant(stats.window.constants[0])
+    return mean_s, mean_d, mean_s * mean_s + mean_d * mean_d + c1
+
+
+def _where_lit(stats: Statistics, values: Array, elsewhere: float) -> Array:
+    return values if stats.lit is None else jnp.where(stats.lit, values, elsewhere)

@@ -1,0 +1,63 @@
+"""Pillow images as a viewer would show them. Pillow is imported only once the caller has one."""
+
+import sys
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+_GREY_MODES = ("1", "L", "LA", "La")
+_WHITE = {"bool": 1, "uint8": 255, "uint16": 65535}
+
+
+def is_pillow(image: object) -> bool:
+    module = sys.modules.get("PIL.Image")
+    return module is not None and isinstance(image, module.Image)
+
+
+def loses_depth(image: Any) -> bool:
+    """Whether it is a 16-bit file that Pillow is about to cut to 8. A loaded image cannot tell."""
+    layouts = " ".join(str(tile[3]) for tile in getattr(image, "tile", None) or ())
+    return not _is_deep(image) and any(f";16{order}" in layouts for order in "BLN")
+
+
+def as_shown(image: Any) -> NDArray[Any]:
+    """Upright, on a white page: HW for a grey image, else RGB as HWC."""
+    from PIL import ImageOps
+
+    image = ImageOps.exif_transpose(image)
+    if _is_deep(image):
+        values = np.array(image)
+        if image.has_transparency_data:
+            values[values == image.info["transparency"]] = _WHITE["uint16"]
+        return values
+    mode = "L" if image.mode in _GREY_MODES else "RGB"
+    if image.has_transparency_data:
+        layers = np.asarray(image.convert(mode + "A"), np.float32)
+        colour, opacity = layers[..., :-1], layers[..., -1:] / 255
+        values = np.rint(255 + (colour - 255) * opacity).astype(np.uint8)
+        values = values[..., 0] if mode == "L" else values
+    else:
+        values = np.asarray(image.convert(mode))
+    return values > 0 if image.mode == "1" else values
+
+
+def made_alike(first: NDArray[Any], second: NDArray[Any]) -> list[NDArray[Any]]:
+    """Two results of `as_shown` at one depth and with the same channels. Neither looks changed."""
+    images = [first, second]
+    if first.ndim != second.ndim:
+        rgb = max(images, key=np.ndim)
+        if (rgb == rgb[..., :1]).all():
+            images = [np.atleast_3d(image)[..., 0] for image in images]
+        else:
+            images = [np.dstack([image] * 3) if image.ndim == 2 else image for image in images]
+    if all(image.dtype.name in _WHITE for image in images):
+        deep = max((image.dtype.name for image in images), key=_WHITE.__getitem__)
+        images = [
+            image * np.array(_WHITE[deep] // _WHITE[image.dtype.name], deep) for image in images
+        ]
+    return images
+
+
+def _is_deep(image: Any) -> bool:
+    return bool(image.mode == "F" or image.mode.startswith("I"))
