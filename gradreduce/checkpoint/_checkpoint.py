@@ -105,7 +105,7 @@ def latest_checkpoint(directory: Directory) -> int | None:
     ranks = whoever_calls("latest_checkpoint()")
     try:
         return _read(ranks, directory, None, lambda x: x.verify(ranks.own, ranks.count))[0]
-    except _NoCheckpoint:
+    except FileNotFoundError:
         return None
     except Damaged as error:
         message = f"{directory} holds no whole checkpoint. In the latest, {error}"
@@ -182,10 +182,6 @@ def restore_params(directory: Directory, step: int | None = None, *, like: Any =
     return _read(Ranks("restore_params()"), directory, step, params)[1]
 
 
-class _NoCheckpoint(FileNotFoundError):
-    pass
-
-
 def _read(
     ranks: Ranks, directory: Directory, step: int | None, read: Callable[[Stored], T]
 ) -> tuple[int, T]:
@@ -199,7 +195,7 @@ def _read(
         raise ValueError(f"The ranks asked for different checkpoints, in rank order {asked}.")
     steps = ranks.see_alike(folder.name, folder.steps)
     if not steps or (step is not None and step not in steps):
-        raise _NoCheckpoint(
+        raise FileNotFoundError(
             f"{folder.name} has no checkpoint{'' if step is None else f' {step}'}; it holds "
             f"{steps}. gr.latest_checkpoint(directory) tells whether there is one."
         )

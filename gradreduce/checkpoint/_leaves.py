@@ -9,7 +9,7 @@ from jax import Array
 
 from gradreduce.checkpoint._stored import Box, box_of
 from gradreduce.core.dtypes import is_key
-from gradreduce.core.placement import Held, Placement, declare, placements
+from gradreduce.core.placement import Held, Placement, declare, nodes, placements
 from gradreduce.reducer import ReducerState
 
 NUMBERS = bool, int, float, complex
@@ -33,7 +33,12 @@ class Leaf(NamedTuple):
 
     @property
     def sharding(self) -> Any:
-        return getattr(self.value, "sharding", None)
+        """`jax.eval_shape` names a mesh's axes and not its devices. Those are the context's."""
+        sharding = getattr(self.value, "sharding", None)
+        if not isinstance(getattr(sharding, "mesh", None), jax.sharding.AbstractMesh):
+            return sharding
+        mesh = jax.sharding.get_mesh()
+        return None if mesh.empty else jax.NamedSharding(mesh, sharding.spec)  # type: ignore[union-attr]
 
     @property
     def declares_rows(self) -> bool:
@@ -61,7 +66,7 @@ class Leaf(NamedTuple):
 def leaves_of(state: Any) -> dict[str, Leaf]:
     """By path. Functions, which an Equinox model has among its leaves, are left out."""
     declared = placements(state)
-    for prefix, node in _nodes(state, _is_flattened_reducer):
+    for prefix, node in nodes(state, _is_flattened_reducer):
         fields = declare(_unflattened(node))._asdict()
         paths = [f"{prefix}[{name!r}]{x}" for name in node for x in paths_of(node[name])]
         declared |= zip(paths, jax.tree.leaves([fields[name] for name in node]), strict=True)
@@ -85,14 +90,13 @@ def paths_of(tree: Any) -> dict[str, Any]:
 
 def reducer_states(state: Any) -> Iterator[tuple[ReducerState, ReducerState]]:
     """Each reducer's state within `state`, and the same with the leaves' paths for leaves."""
-    named = jax.tree.map_with_path(lambda path, _: jax.tree_util.keystr(path), state)
 
     def is_one(node: Any) -> bool:
         return isinstance(node, ReducerState) or _is_flattened_reducer(node)
 
-    for pair in zip(_nodes(state, is_one), _nodes(named, is_one), strict=True):
-        values, paths = (x if isinstance(x, ReducerState) else _unflattened(x) for _, x in pair)
-        yield values, paths
+    for prefix, node in nodes(state, is_one):
+        named = jax.tree.unflatten(jax.tree.structure(node), [prefix + x for x in paths_of(node)])
+        yield _unflattened(node), _unflattened(named)
 
 
 def without_replica_axis(path: str, leaf: Leaf) -> ValueError:
@@ -126,17 +130,13 @@ def _check(path: str, leaf: Leaf) -> None:
         )
 
 
-def _nodes(tree: Any, is_wanted: Any) -> Iterator[tuple[str, Any]]:
-    for path, node in jax.tree.leaves_with_path(tree, is_leaf=is_wanted):
-        if is_wanted(node):
-            yield jax.tree_util.keystr(path), node
-
-
 def _is_flattened_reducer(node: Any) -> bool:
     """`nnx.state` turns a ReducerState into a mapping of those fields that hold arrays."""
     fields = set(ReducerState._fields)
     return isinstance(node, Mapping) and {"windows", "micro_step"} <= set(node) <= fields
 
 
-def _unflattened(node: Mapping[str, Any]) -> ReducerState:
+def _unflattened(node: Any) -> ReducerState:
+    if isinstance(node, ReducerState):
+        return node
     return ReducerState._make(node.get(name) for name in ReducerState._fields)

@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from gradreduce.checkpoint._leaves import Leaf, reducer_states, without_replica_axis
-from gradreduce.checkpoint._stored import Box, Entry, Stored, cut, whole, within
+from gradreduce.checkpoint._stored import Box, Stored, cut, whole, within
 from gradreduce.core.placement import Merge
 from gradreduce.core.row_tensor import is_rows
 
@@ -47,21 +47,19 @@ def read_one_replica(
             target[...] = total
 
 
-def merge_rules(
-    stored: Stored, sources: dict[str, str], like: Any, leaves: dict[str, Leaf]
-) -> dict[str, Merge]:
+def merge_rules(stored: Stored, like: Any, leaves: dict[str, Leaf]) -> dict[str, Merge]:
     """Each leaf's rule, with `Merge.WINDOW` settled by what was saved."""
     rules = {path: x.placement.merge if x.placement else Merge.EQUAL for path, x in leaves.items()}
     for _, paths in reducer_states(like):
         window = [x for x in jax.tree.leaves(paths) if rules[x] is Merge.WINDOW]
         if window:
-            weight, count = (_value(stored, sources, x) for x in (paths.weight, paths.micro_step))
+            weight, count = (_value(stored, x) for x in (paths.weight, paths.micro_step))
             # Without weights, each micro-step adds 1.
             rules |= dict.fromkeys(window, Merge.TOTAL if np.any(weight != count) else Merge.MEAN)
     return rules
 
 
-def emptied_rows(stored: Stored, sources: dict[str, str], like: Any) -> dict[str, int]:
+def emptied_rows(stored: Stored, like: Any) -> dict[str, int]:
     """What fills each sparse accumulator that was saved with room for another number of ids."""
     fillers = {}
     for state, paths in reducer_states(like):
@@ -71,10 +69,10 @@ def emptied_rows(stored: Stored, sources: dict[str, str], like: Any) -> dict[str
                 continue
             for part, filler in (("indices", rows.dense_shape[0]), ("values", 0)):
                 path, shape = getattr(named, part), getattr(rows, part).shape[1:]
-                entry = stored.entries.get(sources[path])
+                entry = stored.entries.get(path)
                 if entry is None or entry.shape == shape or entry.shape[1:] != shape[1:]:
                     continue
-                if _value(stored, sources, paths.micro_step).any():
+                if _value(stored, paths.micro_step).any():
                     raise ValueError(
                         f"state{path} was saved in the middle of a window, with room for another "
                         f"number of ids. Restore with the saved batch shape, and save at the end "
@@ -84,18 +82,18 @@ def emptied_rows(stored: Stored, sources: dict[str, str], like: Any) -> dict[str
     return fillers
 
 
-def check_replicas(stacked: dict[str, tuple[Entry, Leaf]]) -> None:
+def check_replicas(stored: Stored, stacked: dict[str, Leaf]) -> None:
     """A leading axis that changes by itself is a change in the model, and not a resize."""
-    pairs = sorted(stacked.items())
-    declared = [leaf.replicas for _, (_, leaf) in pairs if leaf.declares_rows]
-    counts = declared or [leaf.replicas for _, (_, leaf) in pairs]
-    for path, (entry, leaf) in pairs:
-        if leaf.replicas != counts[0] and not (declared and leaf.replicas == entry.replicas):
+    declared = [leaf.replicas for leaf in stacked.values() if leaf.declares_rows]
+    counts = declared or [leaf.replicas for leaf in stacked.values()]
+    for path, leaf in stacked.items():
+        is_as_saved = leaf.replicas == stored.entries[path].replicas
+        if leaf.replicas != counts[0] and not (declared and is_as_saved):
             raise without_replica_axis(path, leaf)
 
 
-def _value(stored: Stored, sources: dict[str, str], named: Any) -> NDArray[Any]:
-    path = sources[jax.tree.leaves(named)[0]]
+def _value(stored: Stored, named: Any) -> NDArray[Any]:
+    path = jax.tree.leaves(named)[0]
     entry = stored.entries[path]
     out = np.empty(entry.stored_shape, entry.dtype)
     stored.read(path, whole(out.shape), out)

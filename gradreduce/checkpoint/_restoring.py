@@ -1,19 +1,21 @@
 """Lays a stored checkpoint out as another state is, a device's block at a time."""
 
+import functools
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from typing import Any
 
 import jax
 import numpy as np
-from jax.sharding import SingleDeviceSharding
 from numpy.typing import NDArray
 
 from gradreduce.checkpoint import _resizing
-from gradreduce.checkpoint._leaves import Leaf, data_type, leaves_of
+from gradreduce.checkpoint._leaves import Leaf, data_type, leaves_of, paths_of
 from gradreduce.checkpoint._stored import Box, Entry, Stored, shape_of
 from gradreduce.core.dtypes import is_key
+from gradreduce.core.placement import nodes
 from gradreduce.core.varying import Tree
+from gradreduce.training._replica_step import TrainState
 
 Fill = Callable[[Box, NDArray[Any]], None]
 
@@ -22,33 +24,30 @@ _ALIGNMENT = 64  # at which a CPU device takes a buffer over without copying it
 
 def restored(stored: Stored, like: Tree) -> Tree:
     leaves = leaves_of(like)
-    sources = _sources(leaves, stored.entries)
-    fillers = _resizing.emptied_rows(stored, sources, like)
-    for path, leaf in leaves.items():
-        entry = stored.entries.get(sources[path])
-        if path not in fillers and (entry is None or not _fits(entry, leaf)):
+    stored.rename(_sources(like, stored.entries))
+    fillers = _resizing.emptied_rows(stored, like)
+    afresh = {path for path, x in leaves.items() if _starts_afresh(stored.entries.get(path), x)}
+    for path in {**leaves, **stored.entries}:
+        entry, leaf = stored.entries.get(path), leaves.get(path)
+        if not (path in fillers or path in afresh or (entry and leaf and _fits(entry, leaf))):
             raise mismatch(f"state{path}", entry, leaf)
-    for path in sorted(stored.entries.keys() - sources.values()):
-        raise mismatch(f"state{path}", stored.entries[path], None)
-    entries = {path: stored.entries[sources[path]] for path in leaves}
-    with_rows = {path for path, leaf in leaves.items() if _has_rows(entries[path], leaf)}
-    _resizing.check_replicas({path: (entries[path], leaves[path]) for path in with_rows})
-    rules = _resizing.merge_rules(stored, sources, like, leaves)
+    with_rows = {path: x for path, x in leaves.items() if _has_rows(stored.entries[path], x)}
+    _resizing.check_replicas(stored, with_rows)
+    rules = _resizing.merge_rules(stored, like, leaves)
 
     def rebuilt(keys: Any, value: Any) -> Any:
         path = jax.tree_util.keystr(keys)
         if path not in leaves:
             return value
-        leaf, entry, source = leaves[path], entries[path], sources[path]
+        if path in afresh:
+            return value.copy()
+        leaf, entry = leaves[path], stored.entries[path]
         if path in fillers:
             return built(leaf, entry, lambda _, out: out.fill(fillers[path]), copies_rows=True)
         count = leaf.replicas if path in with_rows else None
         if entry.per_replica and count == entry.replicas:
-            return built(leaf, entry, lambda *at: stored.read(source, *at), has_rows=True)
-
-        def fill(box: Box, out: NDArray[Any]) -> None:
-            _resizing.read_one_replica(stored, source, rules[path], count or 1, box, out)
-
+            return built(leaf, entry, functools.partial(stored.read, path), has_rows=True)
+        fill = functools.partial(_resizing.read_one_replica, stored, path, rules[path], count or 1)
         return built(leaf, entry, fill, copies_rows=path in with_rows)
 
     state: Tree = jax.tree.map_with_path(rebuilt, like)
@@ -84,7 +83,7 @@ def built(
         array = jax.device_put(data)  # Tied to no device, so it can join any computation.
     else:
         parts = [
-            jax.block_until_ready(jax.device_put(data, _on(device, leaf)))
+            _put(data, device, leaf.sharding.memory_kind)
             for device, data in blocks(leaf.sharding.addressable_devices_indices_map(leaf.shape))
         ]
         shape = leaf.shape + element.shape
@@ -124,18 +123,42 @@ def _fits(entry: Entry, leaf: Leaf) -> bool:
     return has_dtype(entry, leaf) and leaf.shape[_has_rows(entry, leaf) :] == entry.shape
 
 
-def _sources(leaves: dict[str, Leaf], entries: dict[str, Entry]) -> dict[str, str]:
-    """Each leaf's stored path, which is its own unless an earlier release named it otherwise."""
+def _sources(like: Any, saved: Collection[str]) -> dict[str, str]:
+    """The saved path for each path of today. They differ where the first release's states did."""
 
-    def plain(path: str) -> str:  # A reducer's keys used to end as an NNX Variable's path does.
+    def plain(path: str) -> str:  # A reducer's keys ended as an NNX Variable's path does.
         return path.replace(".value", "")
 
-    unclaimed = {plain(path): path for path in entries if path not in leaves}
-    return {path: path if path in entries else unclaimed.get(plain(path), path) for path in leaves}
+    wanted = paths_of(like)
+    renamed = {plain(path): path for path in wanted if path not in saved}
+    sources = {(x if x in wanted else renamed.get(plain(x), x)): x for x in saved}
+    for prefix, state in nodes(like, lambda node: isinstance(node, TrainState)):
+        # The model state at the start of a window was not kept.
+        for path in paths_of(state.window_start):
+            if source := sources.get(f"{prefix}.model_state{path}"):
+                sources.setdefault(f"{prefix}.window_start{path}", source)
+        # Parameters that the optimizer freezes were reduced, and so had reducer state.
+        unused = tuple(
+            plain(f"{prefix}.opt_state.reducer.{field}[{key!r}]")
+            for key in (state.layout.unsent if state.layout else ())
+            for field in ("compressor", "accumulated")
+        )
+        sources = {x: sources[x] for x in sources if x in wanted or not plain(x).startswith(unused)}
+    return sources
 
 
-def _on(device: Any, leaf: Leaf) -> SingleDeviceSharding:
-    return SingleDeviceSharding(device, memory_kind=leaf.sharding.memory_kind)
+def _starts_afresh(entry: Entry | None, leaf: Leaf) -> bool:
+    is_guess = leaf.placement is not None and leaf.placement.is_guess
+    has_values = not isinstance(leaf.value, jax.ShapeDtypeStruct)
+    return is_guess and has_values and entry is not None and not _fits(entry, leaf)
+
+
+def _put(data: NDArray[Any], device: Any, memory_kind: str | None) -> jax.Array:
+    """It waits, so that the host never holds more than a block or two."""
+    array: jax.Array = jax.device_put(data, device)
+    if memory_kind not in (None, array.sharding.memory_kind):
+        array = jax.device_put(array, array.sharding.with_memory_kind(memory_kind))
+    return array.block_until_ready()
 
 
 def _aligned(shape: tuple[int, ...], element: jax.ShapeDtypeStruct) -> NDArray[Any]:

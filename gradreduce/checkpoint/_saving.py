@@ -52,7 +52,7 @@ class Saving:
         sizes = (
             math.prod(x.shape) * data_type(x.dtype).dtype.itemsize for x in self.leaves.values()
         )
-        return int(sum(sizes)) // jax.process_count()
+        return int(sum(sizes) // jax.process_count())
 
     def digests(self) -> Digests:
         def parts(path: str) -> Iterator[tuple[Box, Any]]:

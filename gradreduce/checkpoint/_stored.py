@@ -44,6 +44,10 @@ class Stored(ABC):
     def verify(self, part: int = 0, parts: int = 1) -> None:
         """Reads one of `parts` shares of everything, and raises `Damaged` if it must."""
 
+    def rename(self, sources: dict[str, str]) -> None:
+        """From now on the paths are the keys of `sources`, and each reads what its value named."""
+        self.entries = {path: self.entries[source] for path, source in sources.items()}
+
     def verify_lengths(self) -> None:
         """Looks for files that are missing or cut short, as cheaply as the format allows."""
         self.verify()

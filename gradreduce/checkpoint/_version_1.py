@@ -47,6 +47,10 @@ class Version1(Stored):
         writers = re.findall(r"process_(\d+)", " ".join(storage.keys_in(self._folder)))
         self.metadata = [None] * (1 + max(map(int, writers), default=0))
 
+    def rename(self, sources: dict[str, str]) -> None:
+        super().rename(sources)
+        self._names = {path: self._names[source] for path, source in sources.items()}
+
     def read(self, path: str, box: Box, out: NDArray[Any]) -> None:
         for part in cut(box, out.itemsize):
             out[within(part, box)] = self._part(path, part)

@@ -110,6 +110,10 @@ class Version2(Stored):
         self.containers, self.metadata = manifest["containers"], manifest["metadata"]
         self.identity = manifest["arrays"]
 
+    def rename(self, sources: dict[str, str]) -> None:
+        super().rename(sources)
+        self._pieces = {path: self._pieces[source] for path, source in sources.items()}
+
     def read(self, path: str, box: Box, out: NDArray[Any]) -> None:
         needed = []
         for piece in self._pieces[path]:

@@ -2,6 +2,7 @@
 
 import enum
 import functools
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -25,11 +26,12 @@ class Merge(enum.Enum):
 class Placement:
     held: Held
     merge: Merge = Merge.EQUAL
+    is_guess: bool = False  # Any value serves, so where the saved one does not fit it is dropped.
 
 
 @functools.singledispatch
 def declare(node: Any) -> Any:
-    """`node` with a Placement for each leaf. Each kind of state registers its own rule."""
+    """`node` with a Placement, or None, for each leaf. Each kind of state registers its rule."""
     raise NotImplementedError
 
 
@@ -39,5 +41,15 @@ def placements(tree: Any) -> dict[str, Placement]:
     def declares(node: Any) -> bool:
         return declare.dispatch(type(node)) is not declare.dispatch(object)
 
-    declared = jax.tree.map(lambda x: declare(x) if declares(x) else None, tree, is_leaf=declares)
-    return {jax.tree_util.keystr(path): x for path, x in jax.tree.leaves_with_path(declared)}
+    return {
+        prefix + jax.tree_util.keystr(path): placement
+        for prefix, node in nodes(tree, declares)
+        for path, placement in jax.tree.leaves_with_path(declare(node))
+    }
+
+
+def nodes(tree: Any, is_wanted: Callable[[Any], bool]) -> Iterator[tuple[str, Any]]:
+    """The outermost nodes of `tree` that are wanted, with their paths."""
+    for path, node in jax.tree.leaves_with_path(tree, is_leaf=is_wanted):
+        if is_wanted(node):
+            yield jax.tree_util.keystr(path), node

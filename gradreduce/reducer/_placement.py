@@ -5,6 +5,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
+from gradreduce.core.paths import plain_keys
 from gradreduce.core.placement import Held, Merge, Placement, declare
 from gradreduce.core.row_tensor import is_rows
 from gradreduce.reducer._state import ReducerState
@@ -18,12 +19,14 @@ def declare_reducer_state(state: ReducerState, is_weighted: bool = False) -> Any
     window = Merge.TOTAL if is_weighted else Merge.WINDOW
 
     def own(tree: Any, merge: Merge) -> Any:
-        def place(x: Any) -> Any:
+        def place(path: Any, x: Any) -> Any:
             merges = not is_rows(x) and jnp.issubdtype(x.dtype, jnp.inexact)
-            placement = Placement(Held.PER_REPLICA, merge if merges else Merge.EQUAL)
+            # PowerSGD's warm start holds no gradient, and its shape follows the leaf's shards.
+            is_guess = "warm_start" in plain_keys(path)[1:]
+            placement = Placement(Held.PER_REPLICA, merge if merges else Merge.EQUAL, is_guess)
             return jax.tree.map(lambda _: placement, x)
 
-        return jax.tree.map(place, tree, is_leaf=is_rows)
+        return jax.tree.map_with_path(place, tree, is_leaf=is_rows)
 
     counter: Any = Placement(Held.REPLICATED)
     return ReducerState(

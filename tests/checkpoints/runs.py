@@ -79,6 +79,19 @@ def weighted(replicas=REPLICAS):
     return Run(step.init({"w": np.zeros(8, np.float32), "ids": np.int32([3, 1])}), advance)
 
 
+def frozen(replicas=REPLICAS):
+    """A leaf that the optimizer freezes."""
+    labels = {"base": "frozen", "head": "trained"}
+    step = gr.TrainStep(
+        lambda params, x: (params["base"] * params["head"] * x).sum(),
+        optax.multi_transform({"frozen": optax.set_to_zero(), "trained": optax.sgd(1)}, labels),
+        gr.DistributedGradReducer(compression="2bit", accumulation_steps=2),
+        mesh=mesh_of(replicas),
+    )
+    state = step.init({"base": np.full(8, 4, np.float32), "head": np.ones(8, np.float32)})
+    return Run(state, lambda state, number: step(state, gradients(number, (8,))[:replicas])[0])
+
+
 def nnx_optimizer(replicas=REPLICAS):
     """A model with dropout and its `nnx.Optimizer`, in a pmapped step of the user's own."""
     from flax import nnx
@@ -103,7 +116,7 @@ def nnx_optimizer(replicas=REPLICAS):
     )
 
 
-RUNS = {run.__name__: run for run in (compressors, weighted, nnx_optimizer)}
+RUNS = {run.__name__: run for run in (compressors, weighted, frozen, nnx_optimizer)}
 
 
 def advanced(run, state, first, last):

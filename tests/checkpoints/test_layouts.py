@@ -141,7 +141,8 @@ def test_a_compressors_integers_are_resized_only_if_equal(counts, tmp_path):
 def test_a_pmapped_optimizer_is_stored_once_and_opens_without_its_axis(tmp_path):
     params = {"w": normal(0, 100)}
     reducer = gr.DistributedGradReducer(accumulation_steps=2)
-    state = gr.replicate((params, reducer.init(params), optax.TraceState(params)))
+    start = gr.DistributedOptimizer(optax.trace(0.9), reducer).init(params)
+    state = gr.replicate((params, start._replace(inner=optax.TraceState(params))))
     gr.save_checkpoint(tmp_path / "all", state, 1)
     assert stored_bytes(tmp_path / "all") == 2 * 400  # and nothing for the empty window
     assert_same_bits(
@@ -197,3 +198,26 @@ def test_the_host_holds_only_pieces_beside_the_state(tmp_path, monkeypatch):
     saved, like, leaf = state(2, 2), state(1, 4), 4 * 512 * 1024
     assert peak(lambda: gr.save_checkpoint(tmp_path, saved, 1)) < leaf / 2
     assert peak(lambda: gr.restore_checkpoint(tmp_path, like)) < 3 * leaf + leaf / 2
+
+
+def test_like_may_be_deleted_or_come_from_eval_shape(tmp_path):
+    mesh = mesh_of(2, 2, AxisType.Explicit)
+    state, like = (
+        [put(normal(seed, 4, 6), mesh, "model", "data"), jnp.int32(1)] for seed in (0, 1)
+    )
+    gr.save_checkpoint(tmp_path, state, 1)
+    with jax.set_mesh(mesh):
+        from_shapes = gr.restore_checkpoint(tmp_path, jax.eval_shape(lambda x: x, like))
+    jax.tree.map(lambda x: x.delete(), like)
+    for restored in (from_shapes, gr.restore_checkpoint(tmp_path, like)):
+        assert_same_bits(restored, state)
+        assert_laid_out_as(restored[:1], state[:1])
+
+
+def test_state_that_is_kept_in_the_hosts_memory_returns_there(tmp_path):
+    sharding = NamedSharding(mesh_of(2, 1), P("data"), memory_kind="pinned_host")
+    state = [jax.device_put(normal(0, 4, 3), sharding), jnp.int32(1)]
+    gr.save_checkpoint(tmp_path, state, 1)
+    restored = gr.restore_checkpoint(tmp_path, state)
+    assert restored[0].sharding == sharding
+    assert_same_bits(restored, state)

@@ -22,8 +22,10 @@ ROUNDED = "auto", "int8", "1bit", "topk", "powersgd", "user"
 
 
 def by_path(leaves):
-    """NNX ends a Variable's path in `.value`, which a reducer's keys may or may not keep."""
-    return {path.replace(".value", ""): x for path, x in leaves.items()}
+    """Less what is no longer kept or is newly kept, and the `.value` that ends NNX's paths."""
+    unused = "[\"['base']\"]", ".window_start"
+    kept = (path for path in leaves if not any(name in path for name in unused))
+    return {path.replace(".value", ""): leaves[path] for path in kept}
 
 
 def recorded(name, moment, folder=RELEASED):
@@ -43,7 +45,12 @@ def assert_nothing_is_lost(state, gradient):
 
 
 @pytest.mark.parametrize(
-    "name", ["weighted", *(pytest.param(x, marks=slow) for x in ("compressors", "nnx_optimizer"))]
+    "name",
+    [
+        "weighted",
+        "frozen",
+        *(pytest.param(x, marks=slow) for x in ("compressors", "nnx_optimizer")),
+    ],
 )
 def test_a_stored_run_opens_whole_and_continues(name):
     run = runs.RUNS[name]()
@@ -51,6 +58,8 @@ def test_a_stored_run_opens_whole_and_continues(name):
     assert_same_bits(by_path(runs.on_host(newer)), recorded(name, "saved", VERSION_2))
     state = gr.restore_checkpoint(RELEASED / name, run.state)
     assert_same_bits(by_path(runs.on_host(state)), recorded(name, "saved"))
+    if name == "compressors":
+        assert_same_bits(state.window_start, state.model_state)
     state = runs.advanced(run, state, runs.SAVED_AT + 1, runs.LAST)
     assert_same_bits(exact(by_path(runs.on_host(state))), exact(recorded(name, "last")))
     if name == "compressors":

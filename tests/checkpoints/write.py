@@ -1,6 +1,6 @@
-"""Writes each of `runs.RUNS` into a new folder, with whichever gradreduce is on the path.
+"""Writes those of `runs.RUNS` that a folder lacks, with whichever gradreduce is on the path.
 
-    PYTHONPATH=A_CHECKOUT:tests python tests/checkpoints/write.py tests/checkpoints/NEW_FOLDER
+    PYTHONPATH=A_CHECKOUT:tests python tests/checkpoints/write.py tests/checkpoints/FOLDER
 
 Beside each checkpoint go the state that was saved and the state that the unbroken run ended in.
 `release_0_1` was written by commit 3d7e68f, in format version 1. Stored folders stand for what
@@ -21,9 +21,8 @@ if __name__ == "__main__":
     import gradreduce as gr
 
     folder = Path(sys.argv[1])
-    folder.mkdir()
-    for name, start in runs.RUNS.items():
-        run = start()
+    for name in [name for name in runs.RUNS if not (folder / name).exists()]:
+        run = runs.RUNS[name]()
         state = runs.advanced(run, run.state, 1, runs.SAVED_AT)
         gr.save_checkpoint(folder / name, state, runs.SAVED_AT)
         np.savez_compressed(folder / name / "saved.npz", **runs.on_host(state))
