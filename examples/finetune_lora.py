@@ -1,0 +1,162 @@
+"""Fine-tunes a GPT-2 model on your text with LoRA, sending the adapters' gradients in four bits.
+
+    gradreduce run -np 2 python examples/finetune_lora.py --text novel.txt --run novel
+    python examples/finetune_lora.py --model path/to/folder --run quick --steps 20
+
+The run's folder gets the checkpoints and, at the end, `model`: the base with the adapters added
+in, which --model and the transformers library both load. After SIGTERM the run saves and stops,
+and the same command goes on from there, in any number of processes.
+
+It needs the finetune extra. The default text is Python's language reference.
+"""
+
+import argparse
+import functools
+import hashlib
+import math
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import jax
+import numpy as np
+import optax
+from jax import Array
+from numpy.typing import NDArray
+from support import gpt2, options, text
+from support.options import say
+
+import gradreduce as gr
+
+Passages = NDArray[np.int32]  # a row of token ids for each
+
+MOST_HELD_OUT = 64
+SAVE_EVERY = 50
+
+
+def losses(
+    config: gpt2.Config, adapters: gpt2.Adapters, passages: Array, base: gpt2.Weights
+) -> Array:
+    """Each passage's mean loss in predicting its next token."""
+    scores = gpt2.logits(config, base, adapters, passages[:, :-1])
+    return optax.softmax_cross_entropy_with_integer_labels(scores, passages[:, 1:]).mean(axis=1)
+
+
+def split(model: gpt2.Model, prose: str, length: int) -> tuple[Passages, Passages]:
+    """Passages to train on, and those from the end of the text, which are held out."""
+    if length > (most := len(model.weights["wpe.weight"])):
+        raise gpt2.UnusableModel(
+            f"--length is {length}, but the model reads {most} tokens at most."
+        )
+    ids = gpt2.token_ids(model, prose)
+    count = len(ids) // (length + 1)
+    if count < 10:
+        raise text.UnusableText(
+            f"The text has {len(ids):,} tokens, and needs {10 * (length + 1):,} for ten passages. "
+            f"Give a longer text, or a smaller --length."
+        )
+    passages = ids[: count * (length + 1)].reshape(count, -1)
+    held_out = min(count // 10, MOST_HELD_OUT)
+    return passages[:-held_out], passages[-held_out:]
+
+
+def batch_at(passages: Passages, position: int, size: int) -> Passages:
+    """What follows the first `position` passages, in an order that is shuffled for each epoch."""
+    epochs = range(position // len(passages), (position + size) // len(passages) + 1)
+    order = np.concatenate([np.random.default_rng(x).permutation(len(passages)) for x in epochs])
+    return passages[order[position % len(passages) :][:size]]
+
+
+def fingerprint(model: gpt2.Model, passages: Passages, rank: int) -> str:
+    """Checkpoints hold neither the base nor the text, so this tells whether they are the same."""
+    digest = hashlib.sha256(f"{passages.shape} {rank}".encode() + passages.tobytes())
+    for _, weight in sorted(model.weights.items()):
+        digest.update(weight)
+    return digest.hexdigest()
+
+
+def train(args: argparse.Namespace, model: gpt2.Model, data: tuple[Passages, Passages]) -> bool:
+    """Returns whether the run reached its last step."""
+    (training, held_out), checkpoints = data, args.run / "checkpoints"
+    per_passage = functools.partial(losses, model.config)
+    schedule = optax.warmup_cosine_decay_schedule(0, args.rate, args.steps // 20, args.steps + 1)
+    optimizer = optax.chain(optax.clip_by_global_norm(1.0), optax.adamw(schedule))
+    reducer = gr.DistributedGradReducer("data", compression="int4")
+    mesh = jax.sharding.Mesh(np.array(jax.devices()), ("data",))
+    step = gr.TrainStep(lambda *x: per_passage(*x).mean(), optimizer, reducer, mesh=mesh)
+    # The base is a shared argument: on every device once, and never reduced, updated or saved.
+    base = jax.make_array_from_process_local_data(jax.NamedSharding(mesh, jax.P()), model.weights)
+    adapters = gpt2.init_adapters(model, args.rank)
+    size = options.divisible_batch_size(args.batch_size)
+
+    def report(state: Any, number: int) -> None:
+        own, most = held_out[gr.rank() :: gr.size()], size // gr.size()
+        batches = (own[start : start + most] for start in range(0, len(own), most))
+        loss = float(step.evaluate(state, per_passage, batches, base))
+        say(f"Step {number}: held-out loss {loss:.4f}, perplexity {math.exp(min(loss, 99)):.1f}")
+
+    state, place = step.init(adapters), {"seen": 0, "of": fingerprint(model, training, args.rank)}
+    done = gr.latest_checkpoint(checkpoints) or 0
+    if done:
+        saved = gr.checkpoint_metadata(checkpoints, done)[0]
+        if saved["of"] != place["of"]:
+            raise text.UnusableText(
+                f"{args.run} was trained with another model, text, --length or --rank. Give the "
+                f"same ones, or a new folder as --run."
+            )
+        state, place = gr.restore_checkpoint(checkpoints, state, done), saved
+        say(f"Resuming from step {done}.")
+    report(state, done)
+    for number in range(done + 1, args.steps + 1):
+        batch = np.split(batch_at(training, place["seen"], size), gr.size())[gr.rank()]
+        state, metrics = step(state, batch, base)
+        place["seen"] += size
+        if number % 10 == 0:
+            say(f"Step {number}: loss {metrics.loss:.4f}, gradient norm {metrics.grad_norm:.3f}")
+        is_stopping = gr.stop_requested()
+        if is_stopping or number % SAVE_EVERY == 0 or number == args.steps:
+            gr.save_checkpoint(checkpoints, state, number, keep=2, metadata=place)
+            if is_stopping:
+                say(f"Stopped after step {number}. The same command goes on from there.")
+                return False
+            report(state, number)
+    say(options.traffic_line(reducer, adapters, "uncompressed"))
+    return True
+
+
+def make_parser() -> argparse.ArgumentParser:
+    parser = options.make_parser(__doc__, steps=200)
+    parser.add_argument("--run", type=Path, required=True, metavar="DIR", help="the run's folder")
+    text.add_options(parser)
+    for flag, kind, default, meaning in [
+        ("--model", str, "distilbert/distilgpt2", "a folder, or a name on the Hugging Face hub"),
+        ("--rank", options.count, 8, "the adapters' rank"),
+        ("--length", options.count, 128, "tokens in a passage"),
+        ("--batch-size", options.count, 8, "passages in a step, over all devices"),
+        ("--rate", options.positive, 1e-3, "the highest learning rate"),
+    ]:
+        parser.add_argument(
+            flag, type=kind, default=default, help=f"{meaning} (default: {default})"
+        )
+    return parser
+
+
+def main(argv: Sequence[str] | None = None) -> None:
+    parser = make_parser()
+    args = parser.parse_args(argv)
+    gr.init()
+    try:
+        prose = text.read(args.text, args.encoding) if args.text else text.python_reference()
+        model, output = gpt2.load(args.model), args.run / "model"
+        if model.folder.resolve() == output.resolve():
+            raise gpt2.UnusableModel(f"The result would replace {output}. Give another --run.")
+        is_finished = train(args, model, split(model, prose, args.length))
+    except (text.UnusableText, gpt2.UnusableModel) as error:
+        parser.exit(2, f"{parser.prog}: {error}\n")
+    if is_finished and gr.rank() == 0:
+        gpt2.export(model, gr.restore_params(args.run / "checkpoints"), output)
+        say(f"Saved {output}")
+
+
+if __name__ == "__main__":
+    main()
