@@ -134,10 +134,10 @@ def test_a_stopped_or_stuck_rank_ends_the_job_at_the_timeout(
 
 @pytest.mark.slow
 def test_a_rank_that_is_stopped_late_is_named_before_jaxs_heartbeat_fails(launch):
-    # JAX would beat every 11 s, and so give up 22 s after its first beat: 11.5 s after this stop.
-    result = launch(script(1, f"time.sleep(9); {STOP}", "sleep()"), "--timeout", 14).wait()
+    # Given our timeout and 10 s, JAX would beat every 13 s and give up 14.5 s after this stop.
+    result = launch(script(1, f"time.sleep(11.5); {STOP}", "sleep()"), "--timeout", 16).wait()
     assert result.status == 1, result
-    assert result.stderr.splitlines()[-1].startswith("gradreduce: rank 1 has been silent for 14 s")
+    assert result.stderr.splitlines()[-1].startswith("gradreduce: rank 1 has been silent for 16 s")
 
 
 @pytest.mark.slow
