@@ -22,6 +22,17 @@ class Compressor(ABC):
     The reducer gathers each replica's payload with the arrays in its `ctx`, decompresses every
     one, and adds them up. Set `summable = True` if payloads can be added as they are: they are
     then all-reduced and decompressed once, with the replica's own `ctx`.
+
+    Example:
+        >>> class Quarters(gr.Compressor):
+        ...     def compress(self, tensor):
+        ...         return jnp.round(4 * tensor).astype(jnp.int8), None
+        ...
+        ...     def decompress(self, tensor, ctx):
+        ...         return tensor / 4
+        >>> reducer = gr.DistributedGradReducer(compression=Quarters)
+        >>> jax.vmap(reducer, axis_name="data")(jnp.array([0.3, 1.2])).tolist()
+        [0.75, 0.75]
     """
 
     summable: ClassVar[bool] = False
@@ -39,6 +50,20 @@ class StatefulCompressor(ABC):
     """A `Compressor` that keeps state, such as a residual, for each leaf on each replica.
 
     The reducer stores the state, and leaves it as it was when a gradient is not finite.
+
+    Example:
+        >>> class Whole(gr.compression.StatefulCompressor):
+        ...     def init(self, tensor):
+        ...         return tensor
+        ...
+        ...     def compress(self, tensor, residual):
+        ...         sent = jnp.round(tensor + residual)
+        ...         return sent.astype(jnp.int8), None, tensor + residual - sent
+        ...
+        ...     def decompress(self, tensor, ctx):
+        ...         return tensor
+        >>> float(Whole().compress(jnp.float32(1.25), 0)[2])
+        0.25
     """
 
     summable: ClassVar[bool] = False

@@ -11,6 +11,7 @@ from jax import Array
 from gradreduce.compression._base import Algorithm, Outcome, Shape, all_finite
 from gradreduce.compression._layout import squarest
 from gradreduce.core.axis import Axis
+from gradreduce.core.backend import stored_on_cpu
 from gradreduce.core.checks import whole_number
 from gradreduce.exchange import Exchange, Sum
 
@@ -25,6 +26,11 @@ class PowerSGD(Algorithm):
     It starts from the last step's factor and uses error feedback. Leaves of more than two axes
     are folded into the squarest matrix. Vectors, and matrices whose factors would not halve the
     bytes, go uncompressed.
+
+    Example:
+        >>> reducer = gr.DistributedGradReducer(compression=gr.compression.PowerSGD(2))
+        >>> round(reducer.traffic(jnp.zeros((1024, 1024)), replicas=8).saving)
+        256
     """
 
     rank: int = 4
@@ -53,10 +59,9 @@ class PowerSGD(Algorithm):
         with jax.named_scope("encode"):
             # Householder QR stays orthonormal where the gradient's rank is lower than ours.
             basis = jnp.linalg.qr(_unit_columns(sketch, fallback=sketch))[0]
-            # The select also keeps the transpose out of the product, which is slow on a CPU.
-            left = jnp.where(all_finite(sketch), basis.T, jnp.nan)
+            left = stored_on_cpu(jnp.where(all_finite(sketch), basis.T, jnp.nan))
             own_right = _product(left, matrix)
-        right = yield Sum(own_right)
+        right = stored_on_cpu((yield Sum(own_right)))
         with jax.named_scope("decode"):
             state = {
                 "residual": (matrix - _outer(left, own_right)).reshape(grad.shape),

@@ -46,8 +46,8 @@ class Quantized(Codec):
 
     Example:
         >>> reducer = gr.DistributedGradReducer(compression=gr.compression.Quantized(4))
-        >>> round(reducer.traffic(jnp.zeros((1024, 1024)), replicas=8).saving, 1)
-        7.9
+        >>> round(reducer.traffic(jnp.zeros((1024, 1024)), replicas=8).saving)
+        8
     """
 
     bits: int = 4
@@ -115,14 +115,26 @@ class Quantized(Codec):
 
 
 class Int8(Quantized):
-    """`Quantized(8)`. Named "int8"."""
+    """`Quantized(8)`. Named "int8".
+
+    Example:
+        >>> reducer = gr.DistributedGradReducer(compression=gr.compression.Int8())
+        >>> round(reducer.traffic(jnp.zeros((1024, 1024)), replicas=8).saving)
+        4
+    """
 
     def __init__(self) -> None:
         super().__init__(8)
 
 
 class OneBit(Quantized):
-    """`Quantized(1)`: signs on the way out, and two bits on the way back. Named "1bit"."""
+    """`Quantized(1)`: signs on the way out, and two bits on the way back. Named "1bit".
+
+    Example:
+        >>> reducer = gr.DistributedGradReducer(compression=gr.compression.OneBit())
+        >>> round(reducer.traffic(jnp.zeros((1024, 1024)), replicas=8).saving)
+        20
+    """
 
     def __init__(self) -> None:
         super().__init__(1)
@@ -149,12 +161,13 @@ def _column_sizes(x: Array) -> Array:
 @functools.partial(jax.jit, static_argnums=2)
 @jax.named_scope("encode")
 def _encode_over(x: Array, columns: Array, bits: int) -> Payload:
-    payload = _encode(x * _inverse(columns), bits, shows_nan=False)  # The columns show it.
+    level = stored_on_cpu(x * _inverse(columns))
+    payload = _encode(level, bits, has_columns=True)
     return Payload(*(lax.collapse(part, 0, 3) for part in payload))
 
 
-@functools.partial(jax.jit, static_argnames=("bits", "shows_nan"))
-def _encode(rows: Array, bits: int, shows_nan: bool = True) -> Payload:
+@functools.partial(jax.jit, static_argnames=("bits", "has_columns"))
+def _encode(rows: Array, bits: int, has_columns: bool = False) -> Payload:
     """Gives each row the better of two sets of levels.
 
     One fits the bulk of the values and keeps their norm. The other holds zero and reaches the
@@ -182,10 +195,12 @@ def _encode(rows: Array, bits: int, shows_nan: bool = True) -> Payload:
         reaches = rounded < normal_error / normal_step**2 * width * bulk**2 + clipped
         spacing = jnp.where(reaches, step, bulk)
         gain = 1 / math.sqrt(1 - normal_error) if bits <= 2 else 1
+        if bits == 1 and has_columns:  # Halfway to least squares, which trains better under Adam.
+            gain *= 0.9
         step = jnp.where(reaches, step, bulk * gain)
     step = jnp.where(inverse == 0, 0, step * jnp.where(reaches, peak, jnp.abs(peak)))
-    if shows_nan or bits in _NORMAL:
-        step += 0 * energy  # A CPU's maximum can drop a NaN.
+    if not has_columns:
+        step += 0 * energy  # A CPU's maximum can drop a NaN; columns' sums would show it.
     marked = lax.bitcast_convert_type(step, jnp.uint32) >> 1 << 1 | reaches.astype(jnp.uint32)
     factor = jnp.where(reaches, inverse, jnp.abs(inverse)) / spacing
     both = jnp.concatenate([lax.bitcast_convert_type(marked, jnp.float32), factor], axis=-1)

@@ -18,7 +18,13 @@ from gradreduce.compression._two_bit import TwoBit
 
 
 class Compression:
-    """The stateless compressors, each with Horovod's `compress` and `decompress`."""
+    """The stateless compressors, each with Horovod's `compress` and `decompress`.
+
+    Example:
+        >>> payload, ctx = gr.Compression.fp16.compress(jnp.array([1.5]))
+        >>> payload.dtype.name, gr.Compression.fp16.decompress(payload, ctx).dtype.name
+        ('float16', 'float32')
+    """
 
     none: Final = Uncompressed()
     fp16: Final = Half(jnp.float16)

@@ -29,6 +29,11 @@ class TopK(Algorithm):
     Up to 4,096 elements the choice is exact. A larger leaf is dealt into three or more
     interleaved groups for each value to send, and the largest of the groups' maxima are sent.
     That finds about 85% of the true top values; the rest wait in the residual.
+
+    Example:
+        >>> reducer = gr.DistributedGradReducer(compression=gr.compression.TopK(0.025))
+        >>> round(reducer.traffic(jnp.zeros((1024, 1024)), replicas=8).saving)
+        5
     """
 
     fraction: float = 0.01

@@ -129,6 +129,12 @@ def per_replica(params: Tree, axis_name: AxisName) -> Tree:
     Under `shard_map` with `check_vma=True`, JAX sums the gradient of a replicated value by
     itself. Call this first and differentiate with respect to the result. Under pmap, vmap and
     unchecked `shard_map` it returns `params` as they are.
+
+    Example:
+        >>> def own_gradient(x):
+        ...     return jax.grad(lambda w: w * x)(gr.per_replica(jnp.ones(()), "data"))
+        >>> jax.vmap(own_gradient, axis_name="data")(jnp.array([1.0, 3.0])).tolist()
+        [1.0, 3.0]
     """
     axis = Axis.bind(axis_name)
     if not axis.checked:

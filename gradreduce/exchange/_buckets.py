@@ -63,7 +63,8 @@ def run_groups(
     groups: Sequence[Sequence[Exchange[Result]]], axis: Axis, bucket_bytes: int
 ) -> list[list[Result]]:
     """`run` for each group. On an accelerator no group waits for another, so they can overlap."""
-    exchange, replies = together([together(group) for group in groups]), None
+    turns = _gloo.Turns()
+    exchange, replies = together([together(list(map(turns.take, x))) for x in groups]), None
     while True:
         try:
             requests = exchange.send(replies)

@@ -5,9 +5,9 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from gradreduce.core.axis import Axis
-from gradreduce.core.backend import stored_on_cpu
+from gradreduce.core.backend import sequenced_on_cpu, stored_on_cpu
 from gradreduce.core.dtypes import from_bits, to_bits
-from gradreduce.exchange._requests import Gather, HalfSum, Request
+from gradreduce.exchange._requests import Exchange, Gather, HalfSum, Request, Result
 from gradreduce.exchange._routes import in_parts, sum_senders
 
 _SMALLEST_ALONE = 128 * 1024
@@ -16,6 +16,33 @@ _SMALLEST_ALONE = 128 * 1024
 def is_best_alone(nbytes: int, axis: Axis) -> bool:
     """Whether to keep XLA from merging this all-reduce with others, which copies it twice."""
     return nbytes >= _SMALLEST_ALONE and _uses_gloo(axis)
+
+
+class Turns:
+    """Has a CPU finish one large leaf's payload before it starts on the next.
+
+    XLA would run each pass over all leaves before the next pass, by when none is in the cache.
+    """
+
+    def __init__(self) -> None:
+        self._last_payload: Array | None = None
+
+    def take(self, exchange: Exchange[Result]) -> Exchange[Result]:
+        reply = None
+        while True:
+            answers = jax.tree.leaves(reply)
+            has_scales = len(answers) == 1 and 0 < answers[0].nbytes < _SMALLEST_ALONE
+            if has_scales and self._last_payload is not None:
+                bits, _ = sequenced_on_cpu(to_bits(answers[0]), after=self._last_payload)
+                reply = jax.tree.structure(reply).unflatten([from_bits(bits, answers[0].dtype)])
+            try:
+                requests = exchange.send(reply)
+            except StopIteration as finished:
+                return finished.value  # type: ignore[no-any-return]
+            for x in jax.tree.leaves([own.arrays for own in jax.tree.leaves(requests)]):
+                if has_scales and x.dtype == jnp.uint8 and x.nbytes >= _SMALLEST_ALONE // 4:
+                    self._last_payload = x
+            reply = yield requests
 
 
 def serve(kind: type[Request], x: Array, axis: Axis) -> Array:

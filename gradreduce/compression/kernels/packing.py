@@ -18,6 +18,8 @@ def word_count(codes: int, bits: int, word: Any = jnp.uint32) -> int:
 
 
 def pack(codes: Array, bits: int, word: Any = jnp.uint32) -> Array:
+    if bits == np.iinfo(word).bits:
+        return codes.astype(word)
     *leading, width = codes.shape
     shifts, words = _shifts(bits, word), word_count(width, bits, word)
     if missing := len(shifts) * words - width:
