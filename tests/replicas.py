@@ -15,6 +15,16 @@ COUNTS = (1, 2, 3, 8)
 several_devices = pytest.mark.skipif(jax.device_count() < 8, reason="needs eight devices")
 
 
+def cases(*values, quick):
+    """Parameters for a test, of which `make test` runs only those in `quick`."""
+    return [
+        pytest.param(
+            *x if isinstance(x, tuple) else [x], marks=() if x in quick else pytest.mark.slow
+        )
+        for x in values
+    ]
+
+
 def devices(count):
     if jax.device_count() < count:
         pytest.skip(f"needs {count} devices", allow_module_level=True)

@@ -14,7 +14,7 @@ from gradreduce.core.axis import Axis
 from gradreduce.core.backend import stored_on_cpu
 from gradreduce.core.dtypes import widen
 from gradreduce.core.row_tensor import RowTensor, map_values
-from gradreduce.exchange import AllToAll, Exchange, HalfSum, Max, Sum, gather_rows, sum_senders
+from gradreduce.exchange import AllToAll, Exchange, HalfSum, Max, gather_rows, sum_senders
 
 
 @dataclass(frozen=True, repr=False)
@@ -65,12 +65,10 @@ class Half(Compressor, Algorithm):
         return [Outcome(sum_senders(widen, (yield AllToAll(parts))) * inverse)]
 
     def _sum_table(self, table: Array, axis: Axis) -> Exchange[Array]:
-        total: Array
         if axis.size > 2 * table.size:  # The replicas' shares would be mostly padding.
-            total = yield Sum(widen(table))
-            return total
+            return (yield from super()._sum_table(table, axis))
         narrow, inverse = yield from self._narrowed(widen(table), terms=axis.size)
-        total = yield HalfSum(narrow)
+        total: Array = yield HalfSum(narrow)
         return total * inverse
 
     def _gather_rows(self, rows: RowTensor, axis: Axis) -> Exchange[RowTensor]:
@@ -90,7 +88,7 @@ class Half(Compressor, Algorithm):
             x, inverse = x * _power_of_two(exponent), _power_of_two(-exponent)
         with jax.named_scope("encode"):
             # On a GPU, XLA drops a cast that is undone at once, as under vmap, but not this.
-            rounded = lax.reduce_precision(x, 8, jnp.finfo(self.dtype).nmant)
+            rounded = lax.reduce_precision(x, 8, 10 if self.dtype == jnp.float16 else 7)
             return rounded.astype(self.dtype), inverse
 
     def __repr__(self) -> str:

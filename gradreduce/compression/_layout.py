@@ -5,7 +5,6 @@ import math
 from dataclasses import dataclass
 
 import jax.numpy as jnp
-import numpy as np
 from jax import Array
 
 from gradreduce.compression._base import Shape
@@ -95,6 +94,6 @@ class Layout:
 
     def _members(self) -> Array:
         """Whether each leaf holds each layer. A scatter would add in no fixed order on a GPU."""
-        edges = np.int32([0, *itertools.accumulate(fold[0] for fold in self.folds)])[:, None]
+        edges = jnp.array([0, *itertools.accumulate(fold[0] for fold in self.folds)])[:, None]
         layers = jnp.arange(self.shape[1])
         return (layers >= edges[:-1]) & (layers < edges[1:])

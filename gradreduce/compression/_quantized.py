@@ -222,4 +222,4 @@ def _decode(codes: Array, steps: Array, bits: int) -> Array:
 def _zero(steps: Array, bits: int) -> Array:
     """The code that stands for zero, or the middle between the two nearest."""
     reaches = lax.bitcast_convert_type(steps, jnp.uint32) & 1
-    return 2 ** (bits - 1) - 0.5 - 0.5 * reaches.astype(jnp.float32)
+    return (1 << bits - 1) - 0.5 - 0.5 * reaches.astype(jnp.float32)

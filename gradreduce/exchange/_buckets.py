@@ -33,7 +33,7 @@ class _Call(NamedTuple):
     axis: Axis
 
 
-def fill(keys: Sequence[Hashable], sizes: Sequence[float], limit: int) -> list[list[int]]:
+def fill(keys: Sequence[Any], sizes: Sequence[float], limit: int) -> list[list[int]]:
     """Deals positions, in order, into bins of one key and at most `limit` bytes.
 
     What is larger goes alone. The default bucket size gives the bins of a group.

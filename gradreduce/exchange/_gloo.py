@@ -34,7 +34,9 @@ class Turns:
             has_scales = len(answers) == 1 and 0 < answers[0].nbytes < _SMALLEST_ALONE
             if has_scales and self._last_payload is not None:
                 bits, _ = sequenced_on_cpu(to_bits(answers[0]), after=self._last_payload)
-                reply = jax.tree.structure(reply).unflatten([from_bits(bits, answers[0].dtype)])
+                reply = jax.tree.unflatten(
+                    jax.tree.structure(reply), [from_bits(bits, answers[0].dtype)]
+                )
             try:
                 requests = exchange.send(reply)
             except StopIteration as finished:

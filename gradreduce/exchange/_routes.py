@@ -14,6 +14,7 @@ from gradreduce.core.axis import Axis
 from gradreduce.core.backend import by_platform
 from gradreduce.core.dtypes import widen
 from gradreduce.core.row_tensor import RowTensor, with_parts
+from gradreduce.core.varying import Tree
 from gradreduce.exchange._requests import AllToAll, Exchange, Gather, Sum, nbytes_of
 
 _MOST_UNROLLED = 8
@@ -84,11 +85,12 @@ def own_part(x: Array, dimension: int | None, axis: Axis) -> Array:
     return lax.dynamic_slice_in_dim(x, axis.index() * length, length, dimension)
 
 
-def sum_senders(decode: Callable[[Any], Any], stacked: Any) -> Any:
+def sum_senders(decode: Callable[[Any], Tree], stacked: Any) -> Tree:
     """Adds up each sender's decoded payload, in an order that is the same on all replicas."""
 
-    def reduced(stacked: Any) -> Any:
-        return jax.tree.map(lambda x: x.sum(0, dtype=x.dtype), jax.vmap(decode)(stacked))
+    def reduced(stacked: Any) -> Tree:
+        total: Tree = jax.tree.map(lambda x: x.sum(0, dtype=x.dtype), jax.vmap(decode)(stacked))
+        return total
 
     def unrolled(stacked: Any) -> Any:
         # XLA:CPU would write out every decoded payload before it reduces them.

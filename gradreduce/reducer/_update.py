@@ -155,7 +155,9 @@ class Update:
         if not self.warmup_steps:
             return through(self.rules, self.groups)
         is_warm = state.windows >= self.warmup_steps
-        result = cond_or_idle(is_warm, lambda: through(self.rules, self.groups), uncompressed)
+        result: Reduction = cond_or_idle(
+            is_warm, lambda: through(self.rules, self.groups), uncompressed
+        )
         return result._replace(ended=True)
 
     def _settle(

@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from replicas import agreed, assert_close, collectives, normal, run, run_steps
+from replicas import agreed, assert_close, cases, collectives, normal, run, run_steps
 from user_compressors import ScaledInt8
 
 import gradreduce as gr
@@ -31,7 +31,7 @@ def test_horovods_contract(name, wire):
     assert compressor.compress(jnp.array([70001]))[0].tolist() == [70001]
 
 
-@pytest.mark.parametrize("count", [2, 4])
+@pytest.mark.parametrize("count", cases(2, 4, quick=[2]))
 def test_fp16_neither_overflows_nor_flushes(count):
     values = [30000, 1e-7, 65504, 1e30, -1e-30]
     grads = [np.full((count, 3), value, np.float32) for value in values]
@@ -41,8 +41,14 @@ def test_fp16_neither_overflows_nor_flushes(count):
     assert_close(rows.to_dense()[0], 1e-9, rtol=2e-3, atol=0)
 
 
-@pytest.mark.parametrize("count", [2, 3, 5, 8, 20, 130])
-@pytest.mark.parametrize(("neg", "pos"), [(-0.5, 0.5), (-0.25, 0.75)])
+@pytest.mark.parametrize(
+    ("count", "neg", "pos"),
+    cases(
+        *((count, -0.5, 0.5) for count in (2, 3, 8, 130)),
+        *((count, -0.25, 0.75) for count in (2, 5, 20)),
+        quick=[(5, -0.25, 0.75)],
+    ),
+)
 def test_two_bit_sums_exactly_on_every_route(count, neg, pos):
     sizes = [3, 37, 16 * count * 3 + 5]
     grads = [normal(size, count, 3, size) for size in sizes]
@@ -85,7 +91,7 @@ def test_one_bit_sends_signs_and_root_mean_squares():
     assert_close(first_step("1bit", grads), expected.mean(0), atol=2**-8)
 
 
-@pytest.mark.parametrize("count", [2, 4])
+@pytest.mark.parametrize("count", cases(2, 4, quick=[2]))
 def test_int8_scales_each_block_by_itself(count):
     magnitudes = np.float32([1e-6, 1, 1e6, 1e-3])
     grads = np.float32(np.random.default_rng(0).uniform(-1, 1, (count, 1024, 4)))
@@ -99,7 +105,7 @@ def test_top_k_is_exact_on_small_leaves():
     assert_close(first_step("topk", grads), (grads * (np.abs(grads) >= cutoff)).mean(0))
 
 
-@pytest.mark.parametrize("pattern", ["random", "one row", "one column"])
+@pytest.mark.parametrize("pattern", cases("random", "one row", "one column", quick=["one column"]))
 def test_top_k_finds_most_of_a_large_leafs_top_values(pattern):
     grads = normal(0, 1, 200, 200)
     if pattern != "random":
@@ -117,6 +123,7 @@ def test_top_k_sums_densely_where_gathering_would_cost_more():
     assert_close(first_step(TopK(0.5), grads), (grads * (np.abs(grads) >= cutoff)).mean(0))
 
 
+@pytest.mark.accelerator
 def test_power_sgd_is_exact_at_low_rank_and_skips_small_leaves():
     low_rank = (normal(0, 27, 2) @ normal(1, 2, 32)).reshape(3, 3, 3, 32)
     leaves = [low_rank, normal(2, 500), normal(3, 5, 5)]
@@ -126,6 +133,7 @@ def test_power_sgd_is_exact_at_low_rank_and_skips_small_leaves():
     assert list(states.compressor) == ["[0]"]
 
 
+@pytest.mark.slow
 def test_power_sgds_warm_start_survives_zeros_and_finds_the_main_direction():
     left, right = np.linalg.qr(normal(0, 30, 30))[0], np.linalg.qr(normal(1, 30, 30))[0]
     matrix = np.float32(left * np.r_[10, np.ones(29)] @ right.T)
@@ -184,6 +192,7 @@ def test_two_bit_loses_nothing_when_the_gradient_is_made_in_the_same_loop():
     assert_close(compressor.dequantize(packed, 4096) + left, np.full(4096, 0.5))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("size", [1e-25, 1e25])
 def test_the_automatic_threshold_reaches_a_lone_value_of_any_size(size):
     grads = np.zeros((2, 500), np.float32)

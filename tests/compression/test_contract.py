@@ -25,6 +25,7 @@ WITH_FEEDBACK = {
     "custom-stateful": RoundingWithResidual(),
 }
 COMPRESSORS = STATELESS | WITH_FEEDBACK
+QUICK = {"fp16": 3, "custom": 2, "int2": 8, "2bit-auto": 3, "1bit": 2, "topk": 2, "powersgd": 2}
 STEPS, SPOILT = 60, (3, 5)
 
 
@@ -55,10 +56,10 @@ def residuals(states, key=""):
 
 
 def settings():
-    """Every pair of a compressor, a count and a mode. `make test` runs one case a compressor."""
+    """Every pair of a compressor, a count and a mode. `make test` runs those in `QUICK`."""
     for offset, name in enumerate(COMPRESSORS):
         for index, count in enumerate(COUNTS):
-            is_quick = count == (2, 3, 8)[offset % 3]
+            is_quick = count == QUICK.get(name)
             mode = MODES[(index + offset // 3 + offset) % len(MODES)]
             yield pytest.param(name, count, mode, marks=() if is_quick else pytest.mark.slow)
 
@@ -83,7 +84,7 @@ def test_replicas_agree_and_nothing_is_lost(name, count, mode):
         assert np.linalg.norm(left) < 0.25 * np.linalg.norm(true_sum)
 
 
-@every_compressor("int4")
+@every_compressor("bf16")
 def test_awkward_leaves(name):
     count = count_for(name)
     grads = {

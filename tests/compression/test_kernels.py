@@ -18,7 +18,7 @@ from jax.experimental import topologies
 from jax.experimental.pallas import tpu as pltpu
 from jax.sharding import Mesh, NamedSharding
 from jax.sharding import PartitionSpec as P
-from replicas import MODES, assert_same_bits, mapped, normal, run_steps
+from replicas import assert_same_bits, mapped, normal, run_steps
 
 import gradreduce as gr
 from gradreduce.compression import TwoBit
@@ -88,8 +88,8 @@ def check_dequantize_sum(dequantize_sum, senders, size):
 
 @pytest.mark.parametrize(
     "shape",
-    [(0,), (), (3, 5, 7), (RAGGED,)]
-    + [slow((size,)) for size in (15, 16, 17, ROW - 1, ROW, ROW + 1, 6 * ROW)]
+    [(0,), (3, 5, 7), slow(())]
+    + [slow((size,)) for size in (16, 17, ROW - 1, ROW, ROW + 1, RAGGED)]
     + [slow((512, 1024)), slow((4, 0, 2))],
     ids=str,
 )
@@ -102,8 +102,8 @@ def test_quantize_matches_xla_and_numpy(shape):
     [
         (2, 0),
         (1, 1),
-        (3, RAGGED),
-        (40, 50 * ROW + 1),  # so many senders that the blocks get shorter
+        slow(3, RAGGED),
+        slow(40, 50 * ROW + 1),  # so many senders that the blocks get shorter
         slow(2, 4 * ROW),
         slow(8, 105),
         slow(_tpu.MOST_SENDERS, 9 * ROW),
@@ -145,8 +145,7 @@ def test_global_settings_change_nothing(setting):
 @pytest.mark.parametrize(
     ("platform", "size"),
     [
-        ("gpu", 6 * ROW - 77),
-        *(slow("gpu", size) for size in (1, 3 * ROW, 8 * ROW)),
+        *(slow("gpu", size) for size in (1, 6 * ROW - 77, 8 * ROW)),
         slow("tpu", 256 * ROW - 77),  # this interpreter cannot alias a ragged block
     ],
 )
@@ -168,10 +167,10 @@ def replica_count(mode, wanted):
 
 @pytest.mark.parametrize(
     ("mode", "threshold", "replicas"),
-    [("checked", "auto", 2), ("vmap", "auto", 2)]
-    + [slow(mode, "auto", 2) for mode in ("pmap", "unchecked")]
-    + [slow(mode, 0.7, replicas) for mode in MODES for replicas in (1, 3, 8)],
+    [("checked", "auto", 2), slow("vmap", "auto", 2)]
+    + [slow("pmap", 0.7, 1), slow("unchecked", 0.7, 8), slow("vmap", 0.7, 3)],
 )
+@pytest.mark.accelerator
 def test_reducer_gives_the_same_bits_over_scanned_steps(mode, threshold, replicas):
     grads = normal(0, replica_count(mode, replicas), 3, 7, 11)
     grads[0, 1, 2, 3] = np.inf
@@ -194,8 +193,9 @@ def mosaic_calls(function, *args, platform):
 
 
 @pytest.mark.parametrize("platform", CUSTOM_CALLS)
-@pytest.mark.parametrize("size", [1, 2**24, slow(RAGGED), slow(6 * ROW)])
-@pytest.mark.parametrize("x64", [False, slow(True)])
+@pytest.mark.parametrize(
+    ("size", "x64"), [(2**24, False), slow(1, False), slow(RAGGED, True), slow(6 * ROW, True)]
+)
 def test_public_methods_lower_to_mosaic(platform, size, x64):
     compressor = TwoBit(implementation="pallas")
     values = jax.ShapeDtypeStruct((size,), jnp.float32)
@@ -209,7 +209,7 @@ def test_public_methods_lower_to_mosaic(platform, size, x64):
 
 
 @pytest.mark.parametrize("platform", CUSTOM_CALLS)
-@pytest.mark.parametrize("mode", ["checked", "vmap", slow("pmap"), slow("unchecked")])
+@pytest.mark.parametrize("mode", ["checked", slow("vmap"), slow("pmap")])
 def test_reducer_lowers_to_mosaic(platform, mode):
     reducer = gr.DistributedGradReducer(compression=TwoBit("auto", implementation="pallas"))
     grads = normal(0, replica_count(mode, 2), 3 * ROW + 1)

@@ -34,12 +34,12 @@ def on_grid(function, checked):
 @pytest.mark.parametrize(
     ("compression", "over", "scatters", "checked", "error"),
     [
-        ("int4", "host", True, True, 0.25),
+        pytest.param("int4", "host", True, True, 0.25, marks=slow),
         ("none", None, True, False, 1e-6),
         pytest.param("int8", "host", False, True, 0.02, marks=slow),
         pytest.param("int2", None, True, False, 0.6, marks=slow),
         pytest.param("fp16", "chip", True, True, 1e-3, marks=slow),
-        pytest.param("bf16", "host", False, False, 1e-2, marks=slow),
+        ("bf16", "host", False, False, 1e-2),
         pytest.param(TwoBit("auto"), "chip", True, False, 0.8, marks=slow),
         pytest.param("topk", "host", False, True, 1, marks=slow),
         pytest.param("powersgd", "host", True, True, 1, marks=slow),

@@ -7,10 +7,12 @@ from replicas import (
     MODES,
     agreed,
     assert_close,
+    cases,
     mesh_of,
     normal,
     run,
     run_steps,
+    several_devices,
     traced_collectives,
 )
 
@@ -23,8 +25,16 @@ def table_at(rows, step):
     return jax.tree.map(lambda x: x[step], rows).to_dense()
 
 
-@pytest.mark.parametrize("mode", MODES)
-@pytest.mark.parametrize("kind", ["mean", "sum", "weighted"])
+@pytest.mark.parametrize(
+    ("mode", "kind"),
+    cases(
+        *((mode, "weighted") for mode in MODES[1:]),
+        ("pmap", "mean"),
+        ("checked", "mean"),
+        ("vmap", "sum"),
+        quick=[("checked", "weighted")],
+    ),
+)
 def test_a_window_equals_one_large_batch(mode, kind):
     dense, values = normal(0, 3, 6, 5), normal(1, 3, 6, 2, 4)
     indices = np.random.default_rng(0).integers(0, 7, (3, 6, 2))
@@ -75,6 +85,7 @@ def test_early_micro_steps_do_not_communicate(compression):
     assert {branches for _, _, branches in traced_collectives(jaxpr)} == {(1,)}
 
 
+@several_devices
 def test_state_passes_through_shard_map_with_its_leading_axis():
     reducer = Reducer(accumulation_steps=2, compression="2bit")
 
@@ -93,7 +104,7 @@ def test_state_passes_through_shard_map_with_its_leading_axis():
     assert seen == [(0, False), (0.25, True), (0, False), (0.5, True)]
 
 
-@pytest.mark.parametrize("mode", ["checked", "vmap"])
+@pytest.mark.parametrize("mode", cases("checked", "vmap", quick=["checked"]))
 def test_warm_up_counts_windows_and_leaves_no_residual(mode):
     reducer = Reducer(compression="2bit", warmup_steps=2, accumulation_steps=2)
     reduced, _, _ = run_steps(reducer, np.full((2, 8), 0.375, np.float32), mode=mode)

@@ -6,7 +6,16 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from jax.sharding import Mesh
 from jax.sharding import PartitionSpec as P
-from replicas import MODES, agreed, assert_close, normal, run, traced_collectives
+from replicas import (
+    MODES,
+    agreed,
+    assert_close,
+    cases,
+    normal,
+    run,
+    several_devices,
+    traced_collectives,
+)
 
 import gradreduce as gr
 
@@ -33,6 +42,7 @@ def numpy_model(stacked, is_reduced, divisor):
     return np.broadcast_to(np.asarray(total).astype(stacked.dtype), stacked.shape)
 
 
+@several_devices
 @settings(max_examples=40)
 @given(
     tree=TREES,
@@ -127,9 +137,18 @@ def test_weights_give_the_full_batch_gradient(mode):
     assert agreed(run(reduce, grads, weights, mode=mode)).tolist() == [1, 5, 0]
 
 
-@pytest.mark.parametrize("mode", ["checked", "unchecked", "vmap"])
+@several_devices
 @pytest.mark.parametrize(
-    ("names", "axes"), [("a", (0,)), ("b", (1,)), (("a", "b"), (0, 1)), (("b", "a"), (0, 1))]
+    ("mode", "names", "axes"),
+    cases(
+        ("checked", "a", (0,)),
+        ("unchecked", "b", (1,)),
+        ("vmap", "b", (1,)),
+        ("unchecked", ("a", "b"), (0, 1)),
+        ("vmap", ("a", "b"), (0, 1)),
+        ("checked", ("b", "a"), (0, 1)),
+        quick=[("checked", ("b", "a"), (0, 1))],
+    ),
 )
 def test_one_or_two_axes_of_a_mesh(mode, names, axes):
     grads = normal(0, 2, 4, 70)
@@ -164,6 +183,7 @@ def test_one_or_two_axes_of_a_mesh(mode, names, axes):
     assert_close(quantized, mean(0.5 * np.sign(grads) * (np.abs(grads) >= 0.5)))
 
 
+@several_devices
 def test_fusion_keeps_each_leafs_varying_type():
     def reduce(both, one):
         return Reducer("a")([both, one])

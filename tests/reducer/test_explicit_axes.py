@@ -2,9 +2,11 @@ import jax
 import numpy as np
 import pytest
 from jax.sharding import PartitionSpec as P
-from replicas import assert_close, normal
+from replicas import assert_close, normal, several_devices
 
 import gradreduce as gr
+
+pytestmark = several_devices
 
 
 @pytest.mark.parametrize(

@@ -2,7 +2,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from replicas import collectives
+from replicas import cases, collectives
 
 import gradreduce as gr
 
@@ -50,9 +50,13 @@ def test_rows():
     assert crowded.bytes_per_step == crowded.uncompressed_bytes_per_step == 100 * 8 * 4 * 1.5
 
 
-@pytest.mark.parametrize("count", [2, 4])
 @pytest.mark.parametrize(
-    "compression", ["fp16", "bf16", "int8", "2bit", "1bit", "topk", "powersgd"]
+    ("compression", "count"),
+    cases(
+        *((name, 2) for name in ("fp16", "int8", "int2", "2bit", "powersgd")),
+        *((name, 4) for name in ("bf16", "int4", "2bit", "1bit", "topk")),
+        quick=[("fp16", 2), ("int4", 4)],
+    ),
 )
 def test_the_compiled_program_moves_the_reported_bytes(compression, count):
     reducer = Reducer(compression=compression)

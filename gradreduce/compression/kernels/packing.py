@@ -25,7 +25,8 @@ def pack(codes: Array, bits: int, word: Any = jnp.uint32) -> Array:
     if missing := len(shifts) * words - width:
         codes = jnp.pad(codes, [(0, 0)] * len(leading) + [(0, missing)])
     runs = codes.reshape(*leading, len(shifts), words).astype(word)
-    return (runs << shifts).sum(-2, dtype=word)
+    packed: Array = (runs << shifts).sum(-2, dtype=word)
+    return packed
 
 
 def unpack(words: Array, bits: int, width: int) -> Array:
