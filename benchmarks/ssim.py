@@ -192,9 +192,9 @@ def first_call(args: argparse.Namespace) -> None:
     if args.baseline:
         libraries["baseline"] = other_checkout(args.baseline)
     seconds: dict[str, list[float]] = {name: [] for name in libraries}
-    for size, (name, library) in itertools.product(PHOTOGRAPHS, libraries.items()):
-        x, y = np.uint8(255 * make_images((*size, 3)))
-        jax.clear_caches()  # Or the second would find what the first has traced.
+    for size, (k, (name, library)) in itertools.product(PHOTOGRAPHS, enumerate(libraries.items())):
+        # On equal sizes, the second library would find operations that the first has traced.
+        x, y = np.uint8(255 * make_images((size[0] + 16 * k, size[1] - 16 * k, 3)))
         start = time.perf_counter()
         library.ms_ssim(x, y).block_until_ready()
         seconds[name].append(time.perf_counter() - start)

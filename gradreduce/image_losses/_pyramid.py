@@ -14,6 +14,7 @@ from gradreduce.image_losses._conventions import Window
 from gradreduce.image_losses._inputs import ImagePair
 from gradreduce.image_losses.kernels import Level, Means, level_means
 from gradreduce.image_losses.kernels.formula import Job, Units, choose_units, convert
+from gradreduce.image_losses.kernels.xla import jit
 
 
 def single_level(pair: ImagePair, window: Window) -> tuple[Level, Units]:
@@ -81,6 +82,7 @@ def _whole_blocks(values: Array, window: Window, factor: int) -> Array:
 
 
 @functools.partial(jax.custom_jvp, nondiff_argnums=(2, 3))
+@jit("axes", "factor")
 def _pool(
     values: Array, conversion: tuple[Array, Array] | None, axes: tuple[int, ...], factor: int
 ) -> Array:

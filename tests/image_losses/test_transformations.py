@@ -11,7 +11,7 @@ from image_losses.oracle import assert_close_to_peak
 from jax.sharding import AxisType, NamedSharding, PartitionSpec
 
 from gradreduce.core.backend import stored
-from gradreduce.image_losses import MSSSIM, PSNR, SSIM, ssim, ssim_map
+from gradreduce.image_losses import MSSSIM, PSNR, SSIM, kernels, ssim, ssim_map
 
 # Each image is larger than a tile, so that the loop over tiles is transformed too.
 X, Y = oracle.noisy_pair((2, 3, 161, 170))
@@ -173,7 +173,7 @@ def test_a_fence_reaches_only_its_own_platforms(on, platform):
 @slow
 @metrics("ssim")
 def test_the_accelerators_path_gives_the_same_gradients(name, monkeypatch):
-    monkeypatch.setattr(jax.lax, "platform_dependent", lambda cpu, default: default())
+    monkeypatch.setattr(kernels, "_may_be_sharded", lambda _: True)  # So it takes whole planes.
     jax.clear_caches()
     try:
         got = jax.jit(gradients(name))(X, Y)

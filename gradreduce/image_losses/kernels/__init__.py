@@ -4,16 +4,17 @@ import dataclasses
 import functools
 import itertools
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
+from jax.custom_batching import custom_vmap
 from jax.custom_derivatives import SymbolicZero
 
-from gradreduce.core.backend import branch_by_platform, stored
+from gradreduce.core.backend import Kernel, branch_by_platform, kernel_by_platform, stored
 from gradreduce.image_losses._conventions import Window
 from gradreduce.image_losses.kernels import formula, tiles, xla
 from gradreduce.image_losses.kernels.formula import Job, Operands, Units
@@ -154,19 +155,59 @@ def _whole_windows(valid: Array, window: Window) -> Array:
 def _sums_and_gradients(job: Job, operands: Operands) -> list[Array]:
     if _may_be_sharded(operands.x + operands.y):
         return xla.sums_and_gradients(job, operands)
+    if operands.x.dtype != jnp.float32:
+        return _in_xla(job, operands)
+    return _operation(job, jax.tree.structure(operands))(operands)
 
-    def in_xla(operands: Operands) -> list[Array]:
-        return branch_by_platform(
-            cpu=lambda: tiles.sums_and_gradients(job, operands),
-            default=lambda: xla.sums_and_gradients(job, operands),
-        )
 
-    if job.window.implementation == "xla":
-        return in_xla(operands)
-    # Pallas is slow to import, so it is loaded only for those who choose it.
-    from gradreduce.image_losses.kernels import gpu
+def _in_xla(job: Job, operands: Operands) -> list[Array]:
+    return branch_by_platform(
+        cpu=lambda: tiles.sums_and_gradients(job, operands),
+        default=lambda: xla.sums_and_gradients(job, operands),
+    )
 
-    return gpu.sums_and_gradients(job, operands, in_xla)
+
+@functools.cache
+def _operation(job: Job, structure: Any) -> Callable[[Operands], list[Array]]:
+    """The float32 kernels as one operation, which traces only the one that the platform runs."""
+
+    def kernel(in_xla: Callable[[Job, Operands], list[Array]], *fused_for: str) -> Kernel:
+        def run(*leaves: Array) -> list[Array]:
+            operands = jax.tree.unflatten(structure, leaves)
+            if job.window.implementation in fused_for:
+                # Pallas is slow to import, so it is loaded only for those who choose it.
+                from gradreduce.image_losses.kernels import gpu
+
+                if gpu.can_run(job, operands.x):
+                    return gpu.sums_and_gradients(job, operands)
+            return in_xla(job, operands)
+
+        return run
+
+    def results(x: tuple[int, ...], *_: Any) -> list[tuple[tuple[int, ...], Any]]:
+        rank = job.window.rank
+        columns = (*x[:-rank], *[1] * (rank - 1), x[-1] - job.window.margin)
+        return [(shape, jnp.float32) for shape in [columns] * job.sums + [x] * len(job.signs)]
+
+    call = kernel_by_platform(
+        "ssim",
+        results,
+        cpu=kernel(tiles.sums_and_gradients, "interpret"),
+        cuda=kernel(xla.sums_and_gradients, "interpret", "pallas"),
+        default=kernel(xla.sums_and_gradients, "interpret"),
+    )
+    batchable = custom_vmap(lambda operands: list(call(*jax.tree.leaves(operands))))
+
+    @batchable.def_vmap
+    def as_more_planes(size: int, is_batched: Any, operands: Operands) -> Any:
+        whole = jax.tree.map(lambda v, has: v if has else v[None], operands, is_batched[0])
+        x, y = (jnp.broadcast_to(v, (size, *v.shape[1:])) for v in (whole.x, whole.y))
+        batched = batchable(whole._replace(x=x, y=y))
+        return batched, [True] * len(batched)
+
+    operation: jax.custom_jvp[list[Array]] = jax.custom_jvp(lambda operands: batchable(operands))
+    operation.defjvp(functools.partial(jax.jvp, functools.partial(_in_xla, job)))
+    return operation
 
 
 def _may_be_sharded(values: Array) -> bool:

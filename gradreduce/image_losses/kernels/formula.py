@@ -9,6 +9,7 @@ This takes four blurs instead of five, is symmetric to the bit, and is exact on 
 """
 
 import dataclasses
+import functools
 import math
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -91,6 +92,7 @@ def _survey(planes: Array, valid: Array | None, axes: tuple[int, ...]) -> tuple[
     return jnp.where(low <= high, jnp.clip(0, low, high), 0), jnp.maximum(high, -low)
 
 
+@jax.jit
 def convert(pixels: Array, scale: Array, offset: Array) -> Array:
     bounded = jnp.clip(pixels * scale - offset * scale, -_LARGEST_PIXEL, _LARGEST_PIXEL)
     return bounded + 0 * pixels  # An infinite pixel must give NaN, not pass for a large one.
@@ -139,10 +141,9 @@ class Statistics(NamedTuple):
 def weighted_sum(terms: Sequence[Array], taps: tuple[float, ...]) -> Array:
     # The taps are symmetric, so mirrored terms share a multiplication.
     half, has_middle = divmod(len(taps), 2)
-    products = [taps[k] * lax.add(terms[k], terms[-1 - k]) for k in range(half)]
-    if has_middle:
-        products.append(taps[half] * terms[half])
-    return sum(products[1:], products[0])
+    folded = [lax.add(terms[k], terms[-1 - k]) for k in range(half)] + [terms[half]] * has_middle
+    weights = np.array(taps, terms[0].dtype)
+    return functools.reduce(lax.add, map(lax.mul, weights, folded))
 
 
 def variance(terms: Sequence[Array], mean: Array, taps: tuple[float, ...]) -> Array:

@@ -7,7 +7,6 @@ kernels. The last strip of an axis is moved back to fit, and writes the same val
 """
 
 import dataclasses
-import functools
 import math
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
@@ -16,12 +15,11 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, ShapeDtypeStruct, lax
-from jax.custom_batching import custom_vmap
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 from jax.sharding import ManualAxisType
 
-from gradreduce.core.backend import branch_by_platform, has_mosaic_gpu, kernel_by_platform
+from gradreduce.core.backend import has_mosaic_gpu
 from gradreduce.image_losses.kernels import formula
 from gradreduce.image_losses.kernels.formula import Job, Operands, Statistics, Units
 
@@ -31,48 +29,22 @@ Launcher = Callable[[Callable[..., None], int, list[ShapeDtypeStruct]], Callable
 _LANES = 128
 _MOST_ROWS = 64  # Taller strips repeat fewer rows of margin, but leave fewer programs.
 _LARGEST_WINDOW = 15  # Each row of the window takes four of a thread's registers.
+_MOST_PIXELS = 1_800_000_000  # Indices are 32-bit, and the slopes are wider than the images.
 
 
-def sums_and_gradients(
-    job: Job, operands: Operands, in_xla: Callable[[Operands], list[Array]]
-) -> list[Array]:
-    """The results that `Job` describes. `in_xla` gives them wherever the kernels cannot."""
-    x, window = operands.x, job.window
-    interpret = window.implementation == "interpret"
-    if not (
+def can_run(job: Job, x: Array) -> bool:
+    window = job.window
+    return (
         window.rank == 2
         and window.size <= _LARGEST_WINDOW
-        and x.dtype == jnp.float32
         and x.shape[-1] - window.margin >= _LANES
-        and (interpret or has_mosaic_gpu())
-        and _can_index(x)
-    ):
-        return in_xla(operands)
-
-    @custom_vmap
-    def batchable(operands: Operands) -> list[Array]:
-        return _fused(job, operands) if _can_index(operands.x) else in_xla(operands)
-
-    @batchable.def_vmap
-    def as_more_planes(size: int, is_batched: Any, operands: Operands) -> Any:
-        whole = jax.tree.map(lambda v, has: v if has else v[None], operands, is_batched[0])
-        x, y = (jnp.broadcast_to(v, (size, *v.shape[1:])) for v in (whole.x, whole.y))
-        results = batchable(whole._replace(x=x, y=y))
-        return results, [True] * len(results)
-
-    fused: jax.custom_jvp[list[Array]] = jax.custom_jvp(lambda operands: batchable(operands))
-    fused.defjvp(lambda primals, tangents: jax.jvp(in_xla, primals, tangents))
-    if interpret:
-        return fused(operands)
-    return branch_by_platform(cuda=lambda: fused(operands), default=lambda: in_xla(operands))
+        and 0 < x.size < _MOST_PIXELS
+        and (window.implementation == "interpret" or has_mosaic_gpu())
+    )
 
 
-def _can_index(x: Array) -> bool:
-    """Indices are 32-bit, and the slopes are a little wider than the images."""
-    return 0 < x.size < 1.8e9
-
-
-def _fused(job: Job, operands: Operands) -> list[Array]:
+def sums_and_gradients(job: Job, operands: Operands) -> list[Array]:
+    """The results that `Job` describes, for float32 operands."""
     x, y, units, counted, lit = operands
     batch, (height, width) = x.shape[:-2], x.shape[-2:]
 
@@ -88,8 +60,10 @@ def _fused(job: Job, operands: Operands) -> list[Array]:
     if lit is not None:
         flags["lit"] = lit.ravel()
     scalars = jnp.stack([stacked(field).ravel() for field in jax.tree.leaves(units)])
-    call = _operation(_Plan(job, units.are_converted, tuple(flags), height, width))
-    results = call(stacked(x), stacked(y), scalars, *(v.astype(x.dtype) for v in flags.values()))
+    plan = _Plan(job, units.are_converted, tuple(flags), height, width)
+    launch = _interpreted if job.window.implementation == "interpret" else _compiled
+    as_floats = (flag.astype(x.dtype) for flag in flags.values())
+    results = _both_kernels(plan, launch, stacked(x), stacked(y), scalars, *as_floats)
     return [result.reshape(*batch, *result.shape[1:]) for result in results]
 
 
@@ -110,19 +84,6 @@ class _Plan:
     def units(self, scalars: Ref, plane: Array) -> Units:
         scale, x_offset, y_offset, max_val = (scalars[k, plane] for k in range(4))
         return Units(scale, x_offset, y_offset, max_val, self.are_converted)
-
-
-@functools.cache
-def _operation(plan: _Plan) -> Callable[..., Sequence[Array]]:
-    def results(x: tuple[int, ...], *_: Any) -> list[tuple[tuple[int, ...], Any]]:
-        shapes = [(x[0], 1, plan.positions[1])] * plan.job.sums + [x] * len(plan.job.signs)
-        return [(shape, jnp.float32) for shape in shapes]
-
-    def both_kernels(*operands: Array) -> list[Array]:
-        interpret = plan.job.window.implementation == "interpret"
-        return _both_kernels(plan, _interpreted if interpret else _compiled, *operands)
-
-    return kernel_by_platform("fused_ssim", results, default=both_kernels)
 
 
 def _both_kernels(
