@@ -44,7 +44,7 @@ def test_odd_sides_give_tensorflows_recorded_scores():
     cases = [case for case in CASES if case["name"].startswith("msssim_rgb_odd")]
     got = [MSSSIM(convention="tensorflow")(*images(case)) for case in cases]
     want = [case["peers"]["tf"] for case in cases]
-    np.testing.assert_allclose(got, want, rtol=0, atol=3e-6)
+    np.testing.assert_allclose(got, want, rtol=0, atol=1e-5)  # TensorFlow works in float32.
     assert np.abs(np.subtract(want, [case["want"] for case in cases])).max() > 1e-4
 
 
