@@ -1,16 +1,22 @@
-"""Whole training steps: sparse beside dense embeddings, and what loss scaling costs.
+"""Whole training steps: beside plain jit, their memory, sparse embeddings, and loss scaling.
 
-python benchmarks/training.py [sparse] [loss-scale]
+python benchmarks/training.py [jit] [memory] [sparse] [loss-scale]
 """
 
+import functools
+import multiprocessing
+import re
 import sys
 from collections.abc import Callable
+from pathlib import Path
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
+from jax.sharding import Mesh, NamedSharding
+from jax.sharding import PartitionSpec as P
 
 import gradreduce as gr
 from gradreduce.cli._measure import describe_setup, median_ms
@@ -58,12 +64,74 @@ def time_sparse() -> None:
         print(f"{name:<30}{taken:8.2f} ms{next(iter(times.values())) / taken:7.1f}x as fast")
 
 
-def time_loss_scale() -> None:
-    def loss(layers: list[jax.Array], x: jax.Array) -> jax.Array:
-        for layer in layers:
-            x = jnp.tanh(x @ layer)
-        return jnp.mean(x**2)
+def loss(layers: list[jax.Array], x: jax.Array) -> jax.Array:
+    for layer in layers:
+        x = jnp.tanh(x @ layer)
+    return jnp.mean(x**2)
 
+
+def jitted_steps(gradient: Callable[..., Any], params: Any, batch: Any) -> Callable[[], Any]:
+    optimizer = optax.adam(1e-4)
+    state = jax.tree.map(jnp.copy, (params, optimizer.init(params)))
+    shardings = jax.tree.map(lambda x: x.sharding, state)
+
+    @functools.partial(jax.jit, donate_argnums=0, out_shardings=(shardings, None))
+    def step(state: Any, batch: Any) -> Any:
+        value, grads = gradient(state[0], batch)
+        updates, opt_state = optimizer.update(grads, state[1])
+        return (optax.apply_updates(state[0], updates), opt_state), value
+
+    return repeated(step, state, batch)
+
+
+def time_jit() -> None:
+    rng = np.random.default_rng(0)
+    layers = list(rng.standard_normal((8, 1024, 1024), np.float32) / 32)
+    ours = gr.value_and_grad(loss, gr.DistributedGradReducer())
+    with jax.set_mesh(Mesh(np.array(jax.devices()), ("data",))):
+        for name, spec in {"replicated": P(), "FSDP": P("data")}.items():
+            for size in (32, 256):
+                x = rng.standard_normal((REPLICAS * size, 1024), np.float32)
+                arguments = jax.device_put(layers, spec), jax.device_put(x, P("data"))
+                gradients = {"plain": jax.value_and_grad(loss), "ours": ours}
+                steps = {key: jitted_steps(x, *arguments) for key, x in gradients.items()}
+                plain, reduced = median_ms(steps).values()
+                print(
+                    f"{name}, {size} examples a replica: plain jit {plain:.1f} ms, "
+                    f"gr.value_and_grad {reduced:.1f} ms, {reduced / plain:.2f}x"
+                )
+
+
+def memory_of(name: str, spec: P, shard_optimizer: bool) -> None:
+    """In a process of its own, as the heap of an earlier case would hide the peak."""
+
+    def resident(field: str) -> int:
+        found = re.search(rf"{field}:\s*(\d+)", Path("/proc/self/status").read_text())
+        return 1024 * int(found[1])
+
+    jax.config.update("jax_num_cpu_devices", 4)
+    mesh = Mesh(np.array(jax.devices()), ("data",))
+    make = jax.jit(lambda: jnp.ones((2048, 2048)), out_shardings=NamedSharding(mesh, spec))
+    layers = jax.block_until_ready([make() for _ in range(8)])
+    step = gr.TrainStep(loss, optax.adam(1e-4), mesh=mesh, shard_optimizer=shard_optimizer)
+    before = resident("VmRSS")
+    leaves = jax.tree.leaves(jax.block_until_ready(step.init(layers)))
+    peak, held = resident("VmHWM") - before, sum(x.addressable_data(0).nbytes for x in leaves)
+    print(
+        f"{name}: {held / sum(x.nbytes for x in layers):.2f} copies of the model on a device, "
+        f"and a peak in init of {peak / (held * mesh.size):.2f} times the state"
+    )
+
+
+def measure_memory() -> None:
+    cases = [("replicated", P(), False), ("shard_optimizer", P(), True), ("FSDP", P("data"), False)]
+    for case in cases:
+        process = multiprocessing.get_context("spawn").Process(target=memory_of, args=case)
+        process.start()
+        process.join()
+
+
+def time_loss_scale() -> None:
     rng = np.random.default_rng(0)
     layers = list(rng.standard_normal((8, 1024, 1024), np.float32) / 32)
     for compression in ("none", "2bit"):
@@ -84,6 +152,11 @@ def time_loss_scale() -> None:
 if __name__ == "__main__":
     jax.config.update("jax_num_cpu_devices", REPLICAS)
     print(describe_setup())
-    sections = {"sparse": time_sparse, "loss-scale": time_loss_scale}
+    sections = {
+        "jit": time_jit,
+        "memory": measure_memory,
+        "sparse": time_sparse,
+        "loss-scale": time_loss_scale,
+    }
     for section in sys.argv[1:] or sections:
         sections[section]()

@@ -26,7 +26,9 @@ def each_replica(grid: Grid, function: Callable[..., Any], args: Any, is_stacked
     """
     leaves, structure = jax.tree.flatten(args)
     flags = jax.tree.leaves(jax.tree.broadcast(is_stacked, args))
-    traced, shapes = _trace(grid, lambda *xs: function(*structure.unflatten(xs)), leaves, flags)
+    traced, shapes = _trace(
+        grid, lambda *xs: function(*jax.tree.unflatten(structure, xs)), leaves, flags
+    )
     jaxpr, sizes = _Retyping(grid).jaxpr(traced.jaxpr), [grid.mesh.shape[x] for x in grid.names]
 
     def by_replica(x: Array) -> Array:
@@ -120,7 +122,7 @@ class _Retyping:
             if not isinstance(stated, NamedSharding) or not stated.mesh.explicit_axes:
                 return [new]
             # What the model stated of an Explicit type becomes a constraint.
-            spec, free = less(P(*stated.spec.partitions), self._names), core.Var(outputs[0].aval)
+            spec, free = less(stated.spec, self._names), core.Var(outputs[0].aval)
             (constraint,) = jax.make_jaxpr(lambda x: lax.with_sharding_constraint(x, spec))(
                 free.aval
             ).eqns

@@ -102,7 +102,7 @@ class OverflowWatch:
     """Warns when windows keep overflowing at a scale that cannot fall. It waits for no step."""
 
     def __init__(self) -> None:
-        self._pending: collections.deque[Array] = collections.deque()
+        self._pending: collections.deque[Any] = collections.deque()
         self._in_a_row = 0
 
     @staticmethod

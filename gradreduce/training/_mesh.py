@@ -51,7 +51,7 @@ def less(spec: P, names: Iterable[Hashable]) -> P:
         kept = tuple(name for name in axes_of(old) if name not in names)
         return old if kept == axes_of(old) else kept or None
 
-    return spec.update(partitions=tuple(map(entry, spec)))
+    return P(*map(entry, spec.partitions))
 
 
 def sharding_of(x: Any) -> NamedSharding | None:

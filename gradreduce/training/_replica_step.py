@@ -49,6 +49,8 @@ from gradreduce.training._partition import (
 )
 from gradreduce.training._traits import Traits
 
+_SLIGHT = 2.0**-56  # a part of a weight that even float64 rounds away
+
 # Gives the loss over all replicas at some parameters, and its exact gradient.
 Objective = Callable[[Any], tuple[Array, Any]]
 
@@ -121,10 +123,10 @@ class Metrics(_Unpacked):
         metrics.grad_norm = grad_norm
         return metrics
 
-    def _asdict(self) -> dict[str, Any]:  # type: ignore[misc]
+    def _asdict(self) -> dict[str, Any]:
         return {**super()._asdict(), "grad_norm": self.grad_norm}
 
-    def _replace(self, **changed: Any) -> "Metrics":  # type: ignore[misc,override]
+    def _replace(self, **changed: Any) -> "Metrics":
         return Metrics(**self._asdict() | changed)
 
     def __repr__(self) -> str:
@@ -246,7 +248,7 @@ class ReplicaStep:
         # The gradient holds the replica's weight already, and the reducer will apply it again.
         # Through collectives even an empty replica has a part in it, so it gets a weight too
         # small to change any sum, and its gradient is enlarged to match.
-        slight = jnp.where(weight == 0, mean * jnp.finfo(mean.dtype).eps ** 2, weight)
+        slight = jnp.where(weight == 0, mean * _SLIGHT, weight)
 
         def unweighted(path: str, grad: Any) -> Any:
             return weighted(grad, share(mean, weight if path in self.traits.local else slight))
@@ -330,7 +332,7 @@ class ReplicaStep:
         """A tree like one micro-step's gradient, made from what a window holds."""
 
         def one_step(path: str, _: Any) -> Any:
-            entry = state.accumulated.get(path)
+            entry: Any = state.accumulated.get(path)
             if not is_rows(entry):
                 return entry
             count = entry.indices.shape[0] // self.reducer.accumulation_steps
@@ -403,7 +405,7 @@ def _checked_weight(weight: Any, params: Any) -> Array:
             f"weight must be one number for each replica; got shape {jnp.shape(weight)}. "
             f"Return its sum from weight_fn, such as the number of real examples."
         )
-    is_double = any(jnp.finfo(x.dtype).bits > 32 for x in jax.tree.leaves(params))
+    is_double = any(x.dtype in (jnp.float64, jnp.complex128) for x in jax.tree.leaves(params))
     return jnp.asarray(weight, jnp.float64 if is_double else jnp.float32)
 
 
@@ -421,7 +423,7 @@ def _loss_functions(objective: Any, dtype: Any) -> dict[str, Any]:
     def along(primals: Any, tangents: Any) -> Any:
         loss, grads = objective(*primals)
         slopes = jax.tree.map(lambda g, t: jnp.sum(g * t).real, grads, *tangents)
-        return loss.astype(dtype), sum(jax.tree.leaves(slopes)).astype(dtype)
+        return loss.astype(dtype), jnp.asarray(sum(jax.tree.leaves(slopes)), dtype)
 
     return {
         "value_fn": lambda params: value(params),

@@ -132,7 +132,7 @@ class ShardedStep:
         changed = {path: within.get(path, P()) for path in own.model_state}
         blocks = {path: P(*self.grid.stacked(spec)[1:]) for path, spec in changed.items()}
         each = P(self.grid.names)
-        own_specs = Own(each, each, each, jax.tree.map(self.grid.stacked, changed))
+        own_specs = Own._make([each, each, each, jax.tree.map(self.grid.stacked, changed)])
         reducer, grads, agreed = shards.exchange(
             functools.partial(self.replica.exchange, _dtypes(state.params)),
             grads,
@@ -141,7 +141,7 @@ class ShardedStep:
             _REDUCER,
             (grads, own),
             (shards.stacked_specs(grads), own_specs),
-            Agreed(P(), P(), P(), P(), P(), blocks),
+            Agreed._make([P(), P(), P(), P(), P(), blocks]),
         )
 
         def objective(params: Any) -> Any:

@@ -229,7 +229,7 @@ class TrainStep:
 
         def sums(padded: Any) -> Any:
             *arguments, form = self._arguments(state, padded, shared)
-            program = self._program(fn, *arguments, form)
+            program = self._program(fn, form, *arguments)
             with within(self._replicas.mesh):
                 return program(*arguments)[1]
 
@@ -246,7 +246,7 @@ class TrainStep:
         True
         """
         *arguments, form = self._arguments(state, batch, shared)
-        program = self._program("step", *arguments, form)
+        program = self._program("step", form, *arguments)
         with within(self._replicas.mesh):
             return program.lower(*arguments)
 
@@ -356,7 +356,7 @@ class TrainStep:
         return state, parts, placed, form
 
     def _run(self, kind: str, state: TrainState, batch: Any, shared: Frozen, form: _Form) -> Any:
-        program = self._program(kind, state, batch, shared, form)
+        program = self._program(kind, form, state, batch, shared)
         if self._replicas.grid.mesh.devices.flat[0].platform == "cpu":
             # JAX 0.10 deadlocks when the collectives of many queued steps take all its threads.
             jax.block_until_ready(state.step)
@@ -369,7 +369,7 @@ class TrainStep:
         return results, metrics
 
     def _program(
-        self, kind: Any, state: TrainState, batch: Any, shared: Frozen, form: _Form
+        self, kind: Any, form: _Form, state: TrainState, batch: Any, shared: Frozen
     ) -> Any:
         """The compiled "step" or "flush", or the sums of a function to evaluate."""
         if (kind, form) in self._programs:
@@ -382,20 +382,19 @@ class TrainStep:
             def total(*arguments: Any) -> tuple[None, Any]:
                 return None, jax.tree.map(Axis.bind(replicas.names).sum, sums(*arguments))
 
-            by_replica, globally = replicas.map(total, donates=False), lambda: sharded.summing(sums)
+            program, on_global_arrays = replicas.map(total, donates=False), sharded.summing(sums)
         else:
-            by_replica, globally = (
-                replicas.map(getattr(stages, kind)),
-                lambda: sharded.compiled(kind, state),
-            )
-        program = globally() if layout.specs or form.is_shared_split else by_replica
-        if program is by_replica and replicas.mesh is not None:
+            program = replicas.map(getattr(stages, kind))
+            on_global_arrays = sharded.compiled(kind, state)
+        if layout.specs or form.is_shared_split:
+            program = on_global_arrays
+        elif replicas.mesh is not None:
             try:
                 with within(replicas.mesh):
                     program.lower(state, batch, shared)
             except ValueError:
                 # shard_map refuses a model's own sharding constraints. Any other error comes again.
-                program = globally()
+                program = on_global_arrays
         self._programs[kind, form] = program
         return program
 

@@ -85,7 +85,8 @@ def given_traits(
 ) -> Traits:
     """The traits of `optimizer` in one call of its `update`, inside the mapped function."""
     _refuse_per_example(state)
-    return _Probe(optimizer, *_shapes((grads, state, params)), extra, {}).traits(reducer)
+    grads, state, params = _shapes((grads, state, params))
+    return _Probe(optimizer, grads, state, params, extra, {}).traits(reducer)
 
 
 def run_optimizer(optimizer: Any, grads: Any, state: Any, params: Any, extra: Any) -> Any:

@@ -122,7 +122,8 @@ class GradFunction:
 
     def __call__(self, params: Any, batch: Any, *shared: Any) -> tuple[Any, Any]:
         """The loss and the reduced gradients, for a reducer that keeps no state."""
-        return self._run(None, params, batch, shared)[0]
+        value, grads = self._run(None, params, batch, shared)[0]
+        return value, grads
 
     def init(self, params: Any) -> GradState:
         """The reducer's first state. Call it on placed arrays: jit hides Auto axes' shardings."""
@@ -253,10 +254,9 @@ class _Model:
     """Splits a live Flax NNX module, and writes back what the loss changed. Others pass as is."""
 
     def __init__(self, model: Any) -> None:
-        self._nnx: Any = sys.modules.get("flax.nnx")
         self._live, self.params, self.rest = None, model, None
         if is_live_module(model):
-            self._live = model
+            self._live, self._nnx = model, sys.modules["flax.nnx"]
             self._graph, self.params, self.rest = self._nnx.split(model, self._nnx.Param, ...)
         refuse_live_modules(self.params, "params")
 
@@ -285,7 +285,7 @@ class _Model:
             )
 
 
-def _cut(grid: Grid, path: str, x: Any) -> Array:
+def _cut(grid: Grid, path: str, x: Any) -> Any:
     x = jnp.asarray(x)
     if x.ndim and (not len(x) or len(x) % grid.replicas):
         raise ValueError(
@@ -339,7 +339,7 @@ def _exchange_once(shards: Shards, grads: Any, params: Any, is_known: bool) -> A
         )
 
         def on_blocks(grads: list[Array], _: Any) -> list[Array]:
-            return jax.tree.leaves(reduce(known, structure.unflatten(grads)))
+            return jax.tree.leaves(reduce(known, jax.tree.unflatten(structure, grads)))
 
         def named(specs: Any) -> list[NamedSharding]:
             return [NamedSharding(mesh, spec) for spec in jax.tree.leaves(specs)]
@@ -352,7 +352,7 @@ def _exchange_once(shards: Shards, grads: Any, params: Any, is_known: bool) -> A
     stacked = tuple(ArrayMapping("replica", *names) for names in dims)
     exchange: Any = custom_partitioning(lambda grads, _: [jnp.sum(x, 0, x.dtype) for x in grads])
     exchange.def_partition(partitioned, sharding_rule=SdyShardingRule(stacked + alike, alike))
-    return structure.unflatten(exchange(jax.tree.leaves(grads), jax.tree.leaves(params)))
+    return jax.tree.unflatten(structure, exchange(jax.tree.leaves(grads), jax.tree.leaves(params)))
 
 
 def _spec_on(mesh: Mesh, sharding: Sharding, shape: tuple[int, ...]) -> P:
