@@ -5,7 +5,7 @@ one replica those mean nothing, and vmap refuses them, so they are taken out of 
 axes become Auto there, as vmap mistypes collectives over them.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import jax
@@ -17,42 +17,60 @@ from jax.sharding import PartitionSpec as P
 from gradreduce.training._mesh import Grid, less
 
 _SPARE_AXIS = "_replicas"
+_READ_WEIGHTS = ("dot_general", "conv_general_dilated", "gather")
 
 
-def each_replica(grid: Grid, function: Callable[..., Any], args: Any, is_stacked: Any) -> Any:
-    """`function(*args)` on each replica, with its results stacked. The context must be the mesh.
+class EachReplica:
+    """`function`, traced for `args`, to run on each replica. The context must be the mesh.
 
-    `is_stacked`, a prefix of `args`, marks the leaves that have a leading replica axis.
+    `is_stacked`, a prefix of `args`, marks the leaves with a leading replica axis. All results
+    have one.
     """
-    leaves, structure = jax.tree.flatten(args)
-    flags = jax.tree.leaves(jax.tree.broadcast(is_stacked, args))
-    traced, shapes = _trace(
-        grid, lambda *xs: function(*jax.tree.unflatten(structure, xs)), leaves, flags
-    )
-    jaxpr, sizes = _Retyping(grid).jaxpr(traced.jaxpr), [grid.mesh.shape[x] for x in grid.names]
 
-    def by_replica(x: Array) -> Array:
-        spec = P(grid.names, *[P.UNCONSTRAINED] * (x.ndim - 1))
-        constrained: Array = lax.with_sharding_constraint(x, spec)
-        return constrained
-
-    def run(consts: list[Any], leaves: list[Any]) -> list[Array]:
-        mapped = grid.vmap(
-            core.jaxpr_as_fun(core.ClosedJaxpr(jaxpr, consts)),
-            tuple(0 if flag else None for flag in flags),
-            0,
+    def __init__(
+        self, grid: Grid, function: Callable[..., Any], args: Any, is_stacked: Any
+    ) -> None:
+        leaves, structure = jax.tree.flatten(args)
+        self._grid, self._flags = grid, jax.tree.leaves(jax.tree.broadcast(is_stacked, args))
+        self._traced, self._shapes = _trace(
+            grid, lambda *xs: function(*jax.tree.unflatten(structure, xs)), leaves, self._flags
         )
-        inputs = (
-            by_replica(x).reshape(*sizes, *x.shape[1:]) if flag else x
-            for x, flag in zip(leaves, flags, strict=True)
-        )
-        return [
-            by_replica(x.reshape(grid.replicas, *x.shape[len(sizes) :])) for x in mapped(*inputs)
-        ]
 
-    specs = [grid.stacked(x.sharding.spec) for x in traced.out_avals]
-    results = grid.automatic(run, specs)(list(traced.consts), leaves)
-    return jax.tree.unflatten(jax.tree.structure(shapes), results)
+    @property
+    def is_differentiable(self) -> bool:
+        """Custom rules are traced late: too late for their types and shardings to be changed."""
+        late = ("custom_vjp", "custom_jvp") if self._grid.mesh.explicit_axes else ("custom_vjp",)
+        return not any(name.startswith(late) for name in _primitives(self._traced.jaxpr))
+
+    def __call__(self, *args: Any, keeps_apart: bool = True) -> Any:
+        """With `keeps_apart`, a sharded weight is gathered, and activations are not exchanged."""
+        grid, flags = self._grid, self._flags
+        jaxpr = _Retyping(grid, keeps_apart).jaxpr(self._traced.jaxpr)
+        sizes = [grid.mesh.shape[name] for name in grid.names]
+
+        def by_replica(x: Array) -> Array:
+            spec = P(grid.names, *[P.UNCONSTRAINED] * (x.ndim - 1))
+            constrained: Array = lax.with_sharding_constraint(x, spec)
+            return constrained
+
+        def run(consts: list[Any], leaves: list[Any]) -> list[Array]:
+            function = core.jaxpr_as_fun(core.ClosedJaxpr(jaxpr, consts))
+            inputs = (
+                by_replica(x).reshape(*sizes, *x.shape[1:]) if flag else x
+                for x, flag in zip(leaves, flags, strict=True)
+            )
+            results = grid.vmap(function, tuple(0 if x else None for x in flags), 0)(*inputs)
+            return [by_replica(x.reshape(grid.replicas, *x.shape[len(sizes) :])) for x in results]
+
+        specs = [grid.stacked(x.sharding.spec) for x in self._traced.out_avals]
+        results = grid.automatic(run, specs)(list(self._traced.consts), jax.tree.leaves(args))
+        return jax.tree.unflatten(jax.tree.structure(self._shapes), results)
+
+
+def _primitives(jaxpr: Any) -> Iterator[str]:
+    yield from (equation.primitive.name for equation in jaxpr.eqns)
+    for inner in core.subjaxprs(jaxpr):
+        yield from _primitives(inner)
 
 
 def _trace(grid: Grid, function: Any, leaves: list[Any], flags: list[bool]) -> tuple[Any, Any]:
@@ -96,8 +114,9 @@ def _trace(grid: Grid, function: Any, leaves: list[Any], flags: list[bool]) -> t
 class _Retyping:
     """Copies a jaxpr onto Auto axes, with the replicas' axes taken out of every sharding."""
 
-    def __init__(self, grid: Grid) -> None:
+    def __init__(self, grid: Grid, keeps_apart: bool) -> None:
         self._names, self._mesh = grid.names, jax.sharding.get_abstract_mesh()
+        self._pinned = _READ_WEIGHTS if keeps_apart else ()
         self._copies: dict[int, tuple[Any, Any]] = {}
 
     def jaxpr(self, jaxpr: Any) -> Any:
@@ -109,6 +128,7 @@ class _Retyping:
         )
 
     def _equations(self, old: Any) -> list[Any]:
+        """The copy, and a constraint if the model stated its type or it must stay in a replica."""
         inputs, outputs = list(map(self._value, old.invars)), list(map(self._value, old.outvars))
         params = {name: self._value(x) for name, x in old.params.items()}
         stated = old.params.get("out_sharding") or old.params.get("dst_sharding")
@@ -119,10 +139,16 @@ class _Retyping:
             new = core.new_jaxpr_eqn(
                 inputs, outputs, old.primitive, params, old.effects, old.source_info
             )
-            if not isinstance(stated, NamedSharding) or not stated.mesh.explicit_axes:
+            if isinstance(stated, NamedSharding) and stated.mesh.explicit_axes:
+                spec = less(stated.spec, self._names)
+            elif (
+                old.primitive.name in self._pinned
+                and not jax.sharding.get_abstract_mesh().manual_axes
+            ):
+                spec = P(*[P.UNCONSTRAINED] * outputs[0].aval.ndim)  # vmap adds the replicas' axes
+            else:
                 return [new]
-            # What the model stated of an Explicit type becomes a constraint.
-            spec, free = less(stated.spec, self._names), core.Var(outputs[0].aval)
+            free = core.Var(outputs[0].aval)
             (constraint,) = jax.make_jaxpr(lambda x: lax.with_sharding_constraint(x, spec))(
                 free.aval
             ).eqns

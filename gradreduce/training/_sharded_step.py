@@ -14,7 +14,7 @@ import jax.numpy as jnp
 from jax.sharding import NamedSharding
 from jax.sharding import PartitionSpec as P
 
-from gradreduce.training._each_replica import each_replica
+from gradreduce.training._each_replica import EachReplica
 from gradreduce.training._mesh import (
     Grid,
     Layout,
@@ -166,7 +166,8 @@ class ShardedStep:
     def _each_replica(self, function: Any, state: TrainState, batch: Any, shared: Frozen) -> Any:
         state = state._replace(opt_state=None, window_start=None)  # type: ignore[arg-type]
         is_local = map_by_path(lambda path, _: path in self.replica.local, state)
-        return each_replica(self.grid, function, (state, batch, shared), (is_local, True, False))
+        args = state, batch, shared
+        return EachReplica(self.grid, function, args, (is_local, True, False))(*args)
 
     def _apply(self, state: TrainState, grads: Any, agreed: Agreed, objective: Any) -> Any:
         grid, replica, specs = self.grid, self.replica, self._specs(state)

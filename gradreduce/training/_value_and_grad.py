@@ -27,7 +27,7 @@ from gradreduce.reducer import (
     reduce_window,
     treatments,
 )
-from gradreduce.training._each_replica import each_replica
+from gradreduce.training._each_replica import EachReplica
 from gradreduce.training._gradient import checked_outputs, differentiate
 from gradreduce.training._mesh import (
     Grid,
@@ -180,23 +180,20 @@ class GradFunction:
                 f"carry. Make state = grad_fn.init(params), and call "
                 f"(loss, grads), state = grad_fn.update(state, params, batch)."
             )
-        # An exact sum is left to the compiler, which can then overlap it with the backward pass.
-        seed = 1 / (reducer.degree or grid.replicas) if is_exact and reducer.mean else 1.0
         batch = map_by_path(functools.partial(_cut, grid), batch, "batch")
-        is_cut = jax.tree.map(lambda x: x.ndim > 0, batch)
-        grads, (losses, changed, aux) = each_replica(
-            grid,
-            functools.partial(self._gradient, merged, seed),
-            (batch, trained, frozen, rest, shared),
-            (is_cut, False, False, False, False),
-        )
-        shards = Shards(grid, reducer, specs or {})
-        if state is not None:
-            reduced, state = _exchange(shards, None if is_exact else grads, state)
+        args = trained, batch, frozen, rest, shared
+        is_stacked = False, jax.tree.map(lambda x: x.ndim > 0, batch), False, False, False
+        loss_fn, shards = functools.partial(self._loss, merged), Shards(grid, reducer, specs or {})
         if is_exact:
-            reduced = jax.tree.map(lambda x: jnp.sum(x, 0, x.dtype), grads)
-        elif state is None:
-            reduced = _exchange_once(shards, grads, trained, is_known=specs is not None)
+            reduced, (losses, changed, aux) = self._exact(grid, loss_fn, args, is_stacked)
+            state = None if state is None else _exchange(shards, None, state)[1]
+        else:
+            gradient = functools.partial(self._gradient, loss_fn, 1.0)
+            grads, (losses, changed, aux) = EachReplica(grid, gradient, args, is_stacked)(*args)
+            if state is None:
+                reduced = _exchange_once(shards, grads, trained, is_known=specs is not None)
+            else:
+                reduced, state = _exchange(shards, grads, state)
 
         def placed(path: str, grad: Array) -> Any:
             if specs is None:  # The compiler carries the sharding over, then drops the choice.
@@ -211,16 +208,36 @@ class GradFunction:
         leaves, loss = by_path(trained), jnp.mean(widen(losses))
         return (loss, aux) if self._has_aux else loss, map_by_path(placed, reduced), changed, state
 
-    def _gradient(self, merged: Any, seed: float, batch: Any, trained: Any, *others: Any) -> Any:
-        (frozen, rest, shared), axis = others, Axis.bind(self._reducer.axis_name)
+    def _exact(self, grid: Grid, loss_fn: Any, args: Any, is_stacked: Any) -> tuple[Any, Any]:
+        """An uncompressed sum is left to the compiler, which is then as free as under plain jit."""
+        share = 1 / (self._reducer.degree or grid.replicas) if self._reducer.mean else 1.0
+        forward = EachReplica(grid, loss_fn, args, is_stacked)
+        if not forward.is_differentiable:
+            gradient = functools.partial(self._gradient, loss_fn, share)
+            grads, outputs = EachReplica(grid, gradient, args, is_stacked)(*args)
+            return jax.tree.map(lambda x: jnp.sum(x, 0, x.dtype), grads), outputs
 
-        def loss(trained: Any) -> tuple[Any, Any, Any]:
-            model, changed = merged(combine(trained, frozen), own_copy(rest, axis))
-            result = call_with_shared(self._loss_fn, model, batch, shared=shared, axis=axis)
-            outputs = checked_outputs(result, ["loss", "aux"] if self._has_aux else ["loss"])
-            return outputs["loss"], changed(), outputs.get("aux")
+        def total(trained: Any) -> tuple[Array, Any]:
+            outputs = forward(trained, *args[1:], keeps_apart=bool(grid.mesh.explicit_axes))
+            return jnp.sum(widen(outputs[0])) * share, outputs
 
-        return differentiate(loss, trained, axis, seed=seed)
+        with jax.named_scope("gradient"):
+            grads, outputs = jax.grad(total, has_aux=True)(args[0])
+        return grads, outputs
+
+    def _gradient(self, loss_fn: Any, seed: float, trained: Any, *others: Any) -> Any:
+        axis = Axis.bind(self._reducer.axis_name)
+        return differentiate(lambda trained: loss_fn(trained, *others), trained, axis, seed=seed)
+
+    def _loss(
+        self, merged: Any, trained: Any, batch: Any, frozen: Any, rest: Any, shared: Any
+    ) -> tuple[Array, Any, Any]:
+        """One replica's `(loss, changes to a live module, aux)`."""
+        axis = Axis.bind(self._reducer.axis_name)
+        model, changed = merged(combine(trained, frozen), own_copy(rest, axis))
+        result = call_with_shared(self._loss_fn, model, batch, shared=shared, axis=axis)
+        outputs = checked_outputs(result, ["loss", "aux"] if self._has_aux else ["loss"])
+        return outputs["loss"], changed(), outputs.get("aux")
 
     def _is_exact(self, trained: Any) -> bool:
         sent = treatments(self._reducer, trained)

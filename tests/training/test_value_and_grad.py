@@ -133,6 +133,24 @@ def test_shards_are_compressed_where_they_lie(compression, shape, split, explici
         assert np.linalg.norm(grad - mean) < 0.25 * np.linalg.norm(mean)
 
 
+@pytest.mark.parametrize("explicit", [False, slow(True)])
+def test_with_fsdp_it_sends_what_plain_jit_does_or_else_no_activations(explicit):
+    def loss(layers, x):
+        for layer in layers:
+            x = jnp.tanh(x @ layer)
+        return jnp.mean(x**2)
+
+    def sent(gradient):
+        found = compiled_collectives(jax.jit(gradient).lower(*arguments))
+        return sorted((name, size) for name, dtype, size, _ in found if dtype == "f32" and size > 4)
+
+    with jax.set_mesh(mesh := grid_of((8,), explicit)):
+        arguments = placed(([normal(0, 128, 128)] * 2, normal(1, 16, 128)), mesh, P("data"))
+        assert sent(gr.value_and_grad(loss, Reducer())) == sent(jax.value_and_grad(loss))
+        compressed = sent(gr.value_and_grad(loss, Reducer(compression="bf16")))
+    assert set(compressed) == {("all-gather", 128 * 128 * 4)}
+
+
 def agreed_blocks(x):
     """`x`, after checking that devices which hold the same block hold the same bits."""
     blocks = {}
