@@ -30,6 +30,7 @@ class Layout:
     local: frozenset[str] = frozenset()  # parameters and optimizer state that replicas differ in
     per_shard: frozenset[str] = frozenset()  # compressor state with a further axis, for the shards
     unsent: frozenset[str] = frozenset()  # parameters, by their own paths, that the reducer skips
+    shares_optimizer: bool = False  # whether each replica steps only its part of each parameter
 
     def within(self, prefix: str) -> Specs:
         return {path.removeprefix(prefix): x for path, x in self.specs if path.startswith(prefix)}

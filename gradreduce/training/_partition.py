@@ -44,7 +44,7 @@ def without(tree: Any, paths: Collection[str]) -> Any:
 
 def partition(model: Any) -> tuple[Any, Frozen]:
     """Returns `model` with None in place of every leaf that is not a float array, and those."""
-    model = _with_arrays_for(float | complex, model)
+    model = with_arrays_for(float | complex, model)
 
     def is_trained(leaf: Any) -> bool:
         return _is_array(leaf) and jnp.issubdtype(leaf.dtype, jnp.inexact)
@@ -54,7 +54,7 @@ def partition(model: Any) -> tuple[Any, Frozen]:
 
 def freeze(tree: Any) -> Frozen:
     """All of `tree`, in a form that jit takes whatever its leaves are. `combine` undoes it."""
-    return _frozen(_with_arrays_for(int | float | complex, tree), lambda _: False)
+    return _frozen(tree, lambda _: False)
 
 
 def combine(trained: Any, frozen: Frozen) -> Any:
@@ -85,15 +85,16 @@ def _is_array(leaf: Any) -> bool:
     return isinstance(leaf, Array | np.ndarray | np.generic | jax.ShapeDtypeStruct)
 
 
-def _with_arrays_for(numbers: Any, tree: Any) -> Any:
+def with_arrays_for(numbers: Any, tree: Any) -> Any:
     """A Python number is data, except in an Equinox module, where it is a setting."""
     equinox = sys.modules.get("equinox")
+
+    def converted(leaf: Any) -> Any:
+        is_number = isinstance(leaf, numbers) and not isinstance(leaf, bool | np.generic)
+        return jnp.asarray(leaf) if is_number else leaf
+
     return jax.tree.map(
-        lambda leaf: (
-            jnp.asarray(leaf) if isinstance(leaf, numbers) and not _is_array(leaf) else leaf
-        ),
-        tree,
-        is_leaf=lambda node: equinox is not None and isinstance(node, equinox.Module),
+        converted, tree, is_leaf=lambda x: equinox is not None and isinstance(x, equinox.Module)
     )
 
 

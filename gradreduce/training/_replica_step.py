@@ -442,9 +442,16 @@ def _with_loss(window: WindowLoss, agreed: Any) -> WindowLoss:
 
 
 def _norm(grads: Any) -> Array:
-    leaves = jax.tree.leaves(grads, is_leaf=is_rows)
-    values = (widen(x.coalesce().values if is_rows(x) else x) for x in leaves)
-    return jnp.sqrt(sum((jnp.sum((x * x.conj()).real) for x in values), jnp.float32(0)))
+    def squared(x: Any) -> Any:
+        if not is_rows(x):
+            return jnp.sum((widen(x) * widen(x).conj()).real)
+        # Repeated rows are added up first, in the place of their id among the sorted ones.
+        places = jnp.searchsorted(jnp.sort(x.indices, stable=False), x.indices)
+        places = jnp.where(x.indices == x.dense_shape[0], len(places), places)
+        rows = jnp.zeros_like(widen(x.values)).at[places].add(widen(x.values), mode="drop")
+        return jnp.vdot(rows, rows, precision="highest").real
+
+    return jnp.sqrt(sum(map(squared, jax.tree.leaves(grads, is_leaf=is_rows)), jnp.float32(0)))
 
 
 def _where(condition: Array, new: Any, old: Any) -> Any:

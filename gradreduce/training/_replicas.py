@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import warnings
 import weakref
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
@@ -19,7 +20,16 @@ from gradreduce.core.dtypes import is_key
 from gradreduce.core.paths import shown
 from gradreduce.core.row_tensor import refuse_narrowing
 from gradreduce.core.varying import Tree
-from gradreduce.training._mesh import Grid, check_axes, named_in, restacked, sharding_of, unstacked
+from gradreduce.training._mesh import (
+    Grid,
+    Specs,
+    check_axes,
+    named_in,
+    restacked,
+    sharding_of,
+    split_specs,
+    unstacked,
+)
 from gradreduce.training._partition import map_by_path
 
 
@@ -273,7 +283,7 @@ class Replicas:
         indices = self.sharding.addressable_devices_indices_map((self.grid.replicas,)).values()
         return sorted({index[0].start or 0 for index in indices if index})
 
-    @property
+    @functools.cached_property
     def spans_processes(self) -> bool:
         return cluster.size() > 1 and (self.mesh is None or self.mesh.is_multi_process)
 
@@ -306,18 +316,32 @@ class Replicas:
         return stored
 
     def shared(self, x: Any) -> Any:
-        """`x` as it lies on the mesh, or else on every device. Copies are kept while `x` lives."""
+        """`x` on the mesh, split as it is if it can be. Copies are kept while `x` lives."""
         sharding, whole = sharding_of(x), NamedSharding(self.grid.mesh, PartitionSpec())
-        if isinstance(x, jax.core.Tracer | jax.ShapeDtypeStruct):
-            return x
-        if sharding is not None and sharding.mesh == self.mesh:
+        is_placed = sharding is not None and sharding.mesh == self.mesh
+        if is_placed or isinstance(x, jax.core.Tracer | jax.ShapeDtypeStruct):
             return x
         if not isinstance(x, Array):  # which may change between calls
             return _from_each_device(to_host(x), np.shape(x), whole)
         if id(x) not in self._copies:
-            self._copies[id(x)] = _from_each_device(_on_one_device(x), x.shape, whole)
+            if specs := self.kept_specs(x, "A shared argument"):
+                self._copies[id(x)] = jax.device_put(x, whole.update(spec=specs[""]))
+            else:
+                self._copies[id(x)] = _from_each_device(_on_one_device(x), x.shape, whole)
             weakref.finalize(x, self._copies.pop, id(x))
         return self._copies[id(x)]
+
+    def kept_specs(self, tree: Any, name: str) -> Specs:
+        """How the leaves of `tree` are split, where the mesh has the axes for it."""
+        specs, names = split_specs(tree), () if self.mesh is None else self.mesh.axis_names
+        lost = [path for path, spec in specs.items() if not {*named_in(spec)} <= {*names}]
+        if lost:
+            warnings.warn(
+                f"{name}{lost[0]} is split as {specs[lost[0]]}, over axes that this step does not "
+                f"have, so every device gets all of it. Give TrainStep its mesh as mesh=.",
+                stacklevel=2,
+            )
+        return {path: spec for path, spec in specs.items() if path not in lost}
 
     def split(self, batch: Any) -> Any:
         """Cuts each array into equal parts for this process's replicas. Scalars go to all."""

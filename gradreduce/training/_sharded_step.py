@@ -67,7 +67,10 @@ class ShardedStep:
                 f"The reducer keeps {min(clashes)[1:]} local, so each replica needs all of it, but "
                 f"it is split over {grid.names}. Split it over other axes only."
             )
-        layout = dataclasses.replace(shapes.layout, specs=tuple(specs.items()), sharded=sharded)
+        shares = shares and any(path.startswith(".opt_state") for path in sharded)
+        layout = dataclasses.replace(
+            shapes.layout, specs=tuple(specs.items()), sharded=sharded, shares_optimizer=shares
+        )
         shards = cls(replica, grid, layout)._shards(shapes)
         reducer_specs, per_shard, first_reducer = shards.plan_state(grads_like, _REDUCER)
         layout = dataclasses.replace(
@@ -184,19 +187,12 @@ class ShardedStep:
     def _shards(self, state: TrainState) -> Shards:
         """Where the optimizer's state is shared out, each replica needs only that part."""
         specs, local = self.layout.within(".params"), self.replica.traits.local
-        if any(
-            path.startswith(".opt_state")
-            for path in self.layout.sharded - self._follows_params(state)
-        ):
+        if self.layout.shares_optimizer:
             shapes = {path: x.shape for path, x in by_path(without(state.params, local)).items()}
             specs |= {
                 path: self.grid.shared_out(x, specs.get(path, P())) for path, x in shapes.items()
             }
         return Shards(self.grid, self.replica.reducer, specs, local)
-
-    def _follows_params(self, state: TrainState) -> set[str]:
-        split = [path for path in by_path(state.params) if f".params{path}" in self.layout.sharded]
-        return {path for path in self.layout.sharded if path.endswith(tuple(split))}
 
     def _specs(self, tree: Any, prefix: str = "", keep_local: bool = True) -> Any:
         """The specs of the global form of `tree`, in which only local leaves are stacked."""

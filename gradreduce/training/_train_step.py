@@ -2,7 +2,6 @@
 
 import contextlib
 import functools
-import warnings
 from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple
 
@@ -23,7 +22,15 @@ from gradreduce.training._evaluate import mean_over, sums_of
 from gradreduce.training._loss_scale import LossScale, OverflowWatch, as_loss_scale
 from gradreduce.training._mesh import Layout, Specs, named_in, sharding_of, split_specs
 from gradreduce.training._optimizer import check_parts
-from gradreduce.training._partition import Frozen, by_path, combine, freeze, map_by_path, partition
+from gradreduce.training._partition import (
+    Frozen,
+    by_path,
+    combine,
+    freeze,
+    map_by_path,
+    partition,
+    with_arrays_for,
+)
 from gradreduce.training._replica_step import Metrics, ReplicaStep, TrainState
 from gradreduce.training._replicas import (
     Replicas,
@@ -133,48 +140,14 @@ class TrainStep:
         if not jax.tree.leaves(trained):
             raise ValueError("params holds no float array, so there is nothing to train.")
         start = trained, frozen, model_state, key
-        mesh = self._replicas.mesh or self._mesh_for(start)
-        if mesh is not self._replicas.mesh:
-            self._replicas = Replicas(self._reducer.axis_name, mesh)
+        if self._replicas.mesh is None:
+            self._move_to(self._mesh_for(start))
         placed = (x.mesh for x in map(sharding_of, jax.tree.leaves(trained)) if x is not None)
-        self._came_on_mesh = mesh is not None and mesh in placed
+        self._came_on_mesh = self._replicas.mesh in placed
         with within(None):
-            shapes = jax.tree.map(lambda x: jax.ShapeDtypeStruct(np.shape(x), dtype_of(x)), start)
-            specs, stages = self._kept_specs(start), self._stages_for(shapes[0])
-            leaves: Iterable[Any] = jax.tree.leaves(start)
-            if cluster.size() > 1:
-                self._check_agreement(shapes, specs)
-                leaves = from_rank_zero(start)
-            if (
-                stages.rows is not None
-                and example_batch is None
-                and keeps_state(self._reducer, stages.grads_like(shapes[0], None))
-            ):
-                raise ValueError(
-                    "With rows=, the reducer's state depends on the number of ids in a batch. "
-                    "Pass example_batch= to init."
-                )
-            batch = None if stages.rows is None else self._replicas.split(example_batch)
-            init = self._replicas.map(stages.init)
-            if specs or self._shards_optimizer:
-                own = jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape[1:], x.dtype), batch)
-                like = jax.eval_shape(stages.grads_like, shapes[0], own)
-                init = ShardedStep.first_state(
-                    stages, self._replicas.grid, shapes, specs, like, self._shards_optimizer
-                )
-            paths = [
-                prefix + path
-                for prefix, part in zip(START, start, strict=True)
-                for path in by_path(part)
-            ]
-            stored = [
-                self._replicas.stored(x, specs.get(path))
-                for path, x in zip(paths, leaves, strict=True)
-            ]
-        with within(mesh):
-            state: TrainState = init(
-                jax.tree.unflatten(jax.tree.structure(start), stored), batch, None
-            )[0]
+            program, arguments = self._first_program(start, example_batch)
+        with within(self._replicas.mesh):
+            state: TrainState = program(*arguments)[0]
         return state
 
     def __call__(self, state: TrainState, batch: Any, *shared: Any) -> tuple[TrainState, Metrics]:
@@ -264,10 +237,48 @@ class TrainStep:
         self._check(state)
         return self._copy(state, state.model_state, ".model_state")
 
+    def _first_program(self, start: Any, example_batch: Any) -> tuple[Any, Any]:
+        """The program that makes the first state, and its arguments."""
+        replicas, parts = self._replicas, dict(zip(START, start, strict=True))
+        shapes = jax.tree.map(lambda x: jax.ShapeDtypeStruct(np.shape(x), dtype_of(x)), start)
+        specs = {
+            prefix + path: spec
+            for prefix, part in parts.items()
+            for path, spec in replicas.kept_specs(part, prefix[1:]).items()
+        }
+        leaves: Iterable[Any] = jax.tree.leaves(start)
+        if cluster.size() > 1:
+            self._check_agreement(shapes, specs)
+            leaves = from_rank_zero(start)
+        stages, batch = self._stages_for(shapes[0]), None
+        if stages.rows is not None:
+            batch = replicas.split(example_batch)
+            if batch is None and keeps_state(self._reducer, stages.grads_like(shapes[0], None)):
+                raise ValueError(
+                    "With rows=, the reducer's state depends on the number of ids in a batch. "
+                    "Pass example_batch= to init."
+                )
+        program = replicas.map(stages.init)
+        if specs or self._shards_optimizer:
+            own = jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape[1:], x.dtype), batch)
+            like = jax.eval_shape(stages.grads_like, shapes[0], own)
+            program = ShardedStep.first_state(
+                stages, replicas.grid, shapes, specs, like, self._shards_optimizer
+            )
+        paths = [prefix + path for prefix, part in parts.items() for path in by_path(part)]
+        stored = [
+            replicas.stored(x, specs.get(path)) for path, x in zip(paths, leaves, strict=True)
+        ]
+        return program, (jax.tree.unflatten(jax.tree.structure(start), stored), batch, None)
+
+    def _move_to(self, mesh: Mesh | None) -> None:
+        if mesh is not None:
+            self._replicas, self._programs = Replicas(self._reducer.axis_name, mesh), {}
+
     def _copy(self, state: TrainState, tree: Any, prefix: str) -> Any:
         stages, layout = self._stages_of(state), state.layout or Layout()
         if layout.specs or self._came_on_mesh:
-            if (key := (prefix, layout)) not in self._programs:
+            if (key := (prefix, jax.tree.structure(state))) not in self._programs:
                 step = ShardedStep(stages, self._replicas.grid, layout)
                 self._programs[key] = step.copier(tree, prefix)
             with within(self._replicas.mesh):
@@ -293,20 +304,6 @@ class TrainStep:
         return next(
             (x for x in meshes if isinstance(x, Mesh) and {*names} <= {*x.axis_names}), None
         )
-
-    def _kept_specs(self, start: Any) -> Specs:
-        mesh, kept = self._replicas.mesh, {}
-        for prefix, part in zip(START, start, strict=True):
-            for path, spec in split_specs(part).items():
-                if mesh is not None and set(named_in(spec)) <= set(mesh.axis_names):
-                    kept[prefix + path] = spec
-                else:
-                    warnings.warn(
-                        f"{prefix[1:]}{path} is split as {spec}, over axes that this step does not "
-                        f"have, so every device gets all of it. Pass its mesh as mesh=.",
-                        stacklevel=3,
-                    )
-        return kept
 
     def _check_agreement(self, shapes: Any, specs: Specs) -> None:
         trained, frozen, model_state, key = shapes
@@ -342,14 +339,14 @@ class TrainStep:
     def _arguments(self, state: TrainState, batch: Any, shared: Any) -> tuple[Any, Any, Any, Any]:
         """The program's three arguments, and their form."""
         self._check(state)
-        if self._replicas.mesh is None and state.layout is not None and state.layout.specs:
-            self._replicas = Replicas(self._reducer.axis_name, state.step.sharding.mesh)  # type: ignore[attr-defined]
         with within(None):
             for path, x in by_path(shared).items():
                 refuse_narrowing(x, f"shared{path}")
             parts, placed = (
                 self._replicas.split(batch),
-                jax.tree.map(self._replicas.shared, freeze(shared)),
+                jax.tree.map(
+                    self._replicas.shared, freeze(with_arrays_for(int | float | complex, shared))
+                ),
             )
         is_split = self._replicas.mesh is not None and bool(split_specs(placed))
         form = _Form(jax.tree.structure((state, parts, placed)), _shapes((parts, placed)), is_split)
@@ -398,8 +395,7 @@ class TrainStep:
         self._programs[kind, form] = program
         return program
 
-    @staticmethod
-    def _check(state: TrainState) -> None:
+    def _check(self, state: TrainState) -> None:
         if not isinstance(state, TrainState):
             raise TypeError(f"state must come from step.init(params); got {type(state).__name__}.")
         is_placed = isinstance(state.step, Array) and not isinstance(state.step, jax.core.Tracer)
@@ -408,6 +404,8 @@ class TrainStep:
                 "This state was donated to an earlier step. Keep the one that the step returns: "
                 "state, metrics = step(state, batch)."
             )
+        if self._replicas.mesh is None and state.layout is not None and state.layout.specs:
+            self._move_to(self._mesh_for(state))  # It comes from another step's init.
 
 
 def _shapes(tree: Any) -> tuple[Any, ...]:

@@ -1,9 +1,9 @@
 """Finds out from an optimizer's jaxpr what it takes, what it ignores, and whether it can work."""
 
+import dataclasses
 import functools
 import itertools
 from collections.abc import Callable, Hashable
-from dataclasses import dataclass
 from typing import Any
 
 import jax
@@ -14,14 +14,14 @@ from gradreduce.core.axis import axis_names
 from gradreduce.core.row_tensor import densify
 from gradreduce.reducer import SCOPE, DistributedGradReducer, treatments
 from gradreduce.training._jaxprs import UNMARKED, Collective, Marks, Spreading
-from gradreduce.training._partition import by_path
+from gradreduce.training._partition import by_path, combine, freeze
 
 _LINE_SEARCH = ("value", "grad", "value_fn")
 _OFFERED = (*_LINE_SEARCH, "obj_fn", "grad_fn")
 _VALUE = ("value",)
 
 
-@dataclass(frozen=True)
+@dataclasses.dataclass(frozen=True)
 class Traits:
     """Parameters are named by their paths, and state leaves by theirs in the optimizer's state."""
 
@@ -85,8 +85,7 @@ def given_traits(
 ) -> Traits:
     """The traits of `optimizer` in one call of its `update`, inside the mapped function."""
     _refuse_per_example(state)
-    grads, state, params = _shapes((grads, state, params))
-    return _Probe(optimizer, grads, state, params, extra, {}).traits(reducer)
+    return _Probe(optimizer, _shapes(grads), _shapes(state), params, extra, {}).traits(reducer)
 
 
 def run_optimizer(optimizer: Any, grads: Any, state: Any, params: Any, extra: Any) -> Any:
@@ -122,11 +121,13 @@ class _Probe:
         self, optimizer: Any, grads: Any, state: Any, params: Any, extra: Any, axes: Any
     ) -> None:
         self.calls: list[str] = []
-        self._grads, self._state, self._params = grads, state, params
+        whole = freeze(params)  # It may hold more than arrays, as an Equinox module does.
+        self._grads, self._state, self._params = grads, state, _shapes(whole.arrays)
         self._arguments = tuple(extra)
 
-        def update(grads: Any, params: Any, value: Any, state: Any) -> Any:
+        def update(grads: Any, arrays: Any, value: Any, state: Any) -> Any:
             grads = stepped_part(grads, state)
+            params = combine(None, dataclasses.replace(whole, arrays=arrays))
             stand_ins = {
                 "value": value if extra.get("value") is None else extra["value"],
                 "grad": grads,
@@ -138,7 +139,7 @@ class _Probe:
             return run_optimizer(optimizer, grads, state, params, given)
 
         trace = jax.make_jaxpr(update, axis_env=list(axes.items()), return_shape=True)
-        self._traced, (self._updates, _) = trace(grads, params, jnp.float32(0), state)
+        self._traced, (self._updates, _) = trace(grads, self._params, jnp.float32(0), state)
 
     def _noted(self, name: str, function: Callable[[Any], Any], extra: Any) -> Any:
         def stand_in(params: Any, *_: Any, **__: Any) -> Any:
@@ -187,7 +188,7 @@ class _Probe:
                 (names if key in local else UNMARKED) | {("grad", key)}
                 for key in by_path(self._grads)
             ),
-            *(names if key in local else UNMARKED for key in by_path(self._params)),
+            *(names if key in local else UNMARKED for key in sorted(self._params)),
             frozenset([_VALUE]),
         ]
         keys = list(by_path(self._updates))

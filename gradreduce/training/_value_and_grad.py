@@ -196,9 +196,10 @@ class GradFunction:
                 reduced, state = _exchange(shards, grads, state)
 
         def placed(path: str, grad: Array) -> Any:
-            if specs is None:  # The compiler carries the sharding over, then drops the choice.
+            if path not in shards.specs and not grid.mesh.explicit_axes:
+                # The compiler carries the parameter's sharding over, then drops the choice.
                 return jax.lax.select(jnp.ones(grad.shape, bool), grad, leaves[path])
-            return grid.constrained(grad, specs.get(path, P()))
+            return grid.constrained(grad, shards.specs.get(path, P()))
 
         if changed:
             mean = grid.blockwise(

@@ -134,3 +134,12 @@ def test_nnx_optimizer_carries_the_reducers_state():
 
     kernels = run(train, np.full((2, 1), 0.375, np.float32), mode="pmap")
     assert agreed(kernels).tolist() == [0, 0, 0, -0.5]
+
+
+def test_params_may_hold_more_than_arrays():
+    optimizer = gr.DistributedOptimizer(optax.sgd(1))
+
+    def update(grad):
+        return optimizer.update(grad, optimizer.init(grad), {"activation": jnp.tanh})[0]
+
+    assert agreed(run(update, np.float32([1, 3]))) == -2
