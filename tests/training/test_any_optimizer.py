@@ -2,6 +2,7 @@
 
 import functools
 import inspect
+import warnings
 
 import jax
 import jax.numpy as jnp
@@ -40,7 +41,9 @@ def with_a_rate():
             options = inspect.signature(make).parameters
             needs = {name for name, x in options.items() if x.default is x.empty}
             if "learning_rate" in options and needs <= {"learning_rate"} and "scale_by" not in name:
-                yield name, make(learning_rate=0.05)
+                with warnings.catch_warnings(action="ignore"):  # Some are deprecated.
+                    optimizer = make(learning_rate=0.05)
+                yield name, optimizer
 
 
 OPTIMIZERS = {
@@ -72,7 +75,7 @@ NEEDS = {
 def test_all_of_optax_trains_as_on_one_device(names):
     """They are compiled as one optimizer, which keeps each one's updates in its state."""
     for name in names:
-        gr.TrainStep(loss, OPTIMIZERS[name], mesh=mesh_of(2))._stages_for(PARAMS)
+        jax.eval_shape(gr.TrainStep(loss, OPTIMIZERS[name], mesh=mesh_of(2)).init, PARAMS)
 
     def update(grads, state, params, **offered):
         needed = {name: {key: offered[key] for key in NEEDS.get(name, ())} for name in names}

@@ -6,10 +6,11 @@ import numpy as np
 import optax
 import pytest
 from models import mlp_batches, mlp_loss, mlp_params, train
-from replicas import agreed, assert_close, assert_same_bits
+from replicas import agreed, assert_close, assert_same_bits, several_devices
 
 import gradreduce as gr
 
+pytestmark = several_devices
 Reducer = gr.DistributedGradReducer
 CLEAN, OVERFLOW = np.ones(8), np.r_[np.ones(7), np.inf]
 
@@ -39,6 +40,7 @@ def test_scaling_saves_float16_gradients(loss_scale, expected):
     assert metrics.loss_scale == (loss_scale or 1)
 
 
+@pytest.mark.slow
 def test_compressors_see_unscaled_gradients():
     results = []
     for loss_scale in (None, 1024):

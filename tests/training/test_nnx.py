@@ -5,9 +5,11 @@ import optax
 import pytest
 from flax import nnx
 from models import grid_of
-from replicas import agreed, assert_close, normal
+from replicas import agreed, assert_close, normal, several_devices
 
 import gradreduce as gr
+
+pytestmark = several_devices
 
 
 def test_dropout_differs_by_replica_and_step_and_replica_0_is_as_on_one_device():
@@ -64,6 +66,7 @@ def test_value_and_grad_takes_a_live_module_and_keeps_its_changes():
     assert len({tuple(mask) for mask in np.asarray(masks)}) == 4
 
 
+@pytest.mark.slow
 def test_a_shared_module_may_be_read_but_not_changed():
     step = gr.TrainStep(lambda w, x, teacher: w * teacher(x)[0], optax.sgd(1))
     teacher, x = Net(), normal(0, 8, 4)

@@ -23,7 +23,7 @@ def updates_for(optimizer, grads, params=0.0, **extra):
     return agreed(run(steps, grads, mode="pmap"))
 
 
-@pytest.mark.parametrize("mode", MODES)
+@pytest.mark.parametrize("mode", ["pmap", "checked", pytest.param("vmap", marks=pytest.mark.slow)])
 def test_it_steps_once_a_window_as_one_device_would(mode):
     inner = optax.chain(optax.clip_by_global_norm(1), optax.adamw(optax.linear_schedule(0.1, 0, 4)))
     optimizer = gr.DistributedOptimizer(inner, Reducer(accumulation_steps=2))

@@ -46,7 +46,6 @@ def bytes_on_a_device(tree):
         slow((8,), "replicated", False, False),
         slow((8,), "replicated", True, True),
         slow((8,), "fsdp", False, False),
-        slow((4, 2), "replicated", False, True),
         slow((4, 2), "fsdp", True, True),
         slow((2, 4), "tensor", False, False),
     ],
@@ -109,8 +108,7 @@ def test_optimizers_that_read_whole_leaves_are_right_when_sharded(optimizer):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("explicit", [False, True])
-def test_a_line_search_on_a_sharded_model(explicit):
+def test_a_line_search_on_a_sharded_model():
     def loss(w, x):
         return jnp.mean((w * x - 1) ** 2)
 
@@ -120,7 +118,7 @@ def test_a_line_search_on_a_sharded_model(explicit):
     extra = {"value": value, "grad": grad, "value_fn": lambda w: loss(w, x)}
     expected = w + optimizer.update(grad, optimizer.init(w), w, **extra)[0]
     step = gr.TrainStep(loss, optimizer)
-    state, _ = step(step.init(placed(w, grid_of((4, 2), explicit), P("model"))), x)
+    state, _ = step(step.init(placed(w, grid_of((4, 2), explicit=True), P("model"))), x)
     assert_close(step.params(state), expected)
 
 

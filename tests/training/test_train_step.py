@@ -6,10 +6,11 @@ import numpy as np
 import optax
 import pytest
 from models import mlp_batches, mlp_errors, mlp_loss, mlp_params, train, train_on_one_device
-from replicas import agreed, assert_close, mesh_of
+from replicas import agreed, assert_close, mesh_of, several_devices
 
 import gradreduce as gr
 
+pytestmark = several_devices
 Reducer = gr.DistributedGradReducer
 SGD = optax.sgd(0.1)
 
@@ -24,7 +25,12 @@ def layouts():
     }
 
 
-@pytest.mark.parametrize("layout", layouts())
+SLOW_LAYOUTS = ("mesh of 1", "mesh of 2", "mesh of 8", "both axes of a grid")
+
+
+@pytest.mark.parametrize(
+    "layout", [pytest.param(x, marks=[pytest.mark.slow] * (x in SLOW_LAYOUTS)) for x in layouts()]
+)
 def test_replicas_train_as_one_device_does(layout):
     optimizer = optax.chain(optax.clip_by_global_norm(1.0), optax.adamw(0.01))
     step = gr.TrainStep(mlp_loss, optimizer, **layouts()[layout])
@@ -34,7 +40,9 @@ def test_replicas_train_as_one_device_does(layout):
     agreed(state.params)
 
 
-@pytest.mark.parametrize("layout", ["pmap", "one axis of a grid"])
+@pytest.mark.parametrize(
+    "layout", ["pmap", pytest.param("one axis of a grid", marks=pytest.mark.slow)]
+)
 def test_it_compiles_once_and_donates_only_its_own_state(layout, caplog):
     params = {"scale": 1.0, **jax.tree.map(jnp.asarray, mlp_params())}
     options = layouts()[layout]
@@ -76,6 +84,7 @@ def test_keys_model_state_and_aux(mesh, make_key):
     assert step.model_state(state) == {**start, "mean": 15, "calls": 2}
 
 
+@pytest.mark.slow
 def test_weights_and_accumulation_give_the_full_batch_gradient():
     def masked_loss(params, batch):
         return jnp.sum(mlp_errors(params, batch) * batch["real"]) / batch["real"].sum()

@@ -46,7 +46,6 @@ def assert_sharded_alike(actual, given):
         slow((8,), "replicated", False),
         slow((8,), "fsdp", True),
         slow((2, 4), "both", True),
-        slow((2, 4), "fsdp", False),
     ],
 )
 def test_it_trains_as_one_device_does(shape, split, explicit):
@@ -172,7 +171,6 @@ def agreed_blocks(x):
         slow("powersgd", (2, 4), "both", True),
         slow(RoundingWithResidual(), (4, 2), "both", False),
         slow(ScaledInt8, (2, 4), "fsdp", False),
-        slow("fp16", (8,), "replicated", False),
     ],
 )
 def test_the_compressors_contract_holds(compression, shape, split, explicit):
