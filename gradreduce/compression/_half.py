@@ -62,19 +62,19 @@ class Half(Compressor, Algorithm):
         if leaf.split is None:
             return [Outcome((yield from self._sum_table(leaf.grad, axis)))]
         parts, inverse = yield from self._narrowed(parts_of(leaf, axis), terms=1)
-        return [Outcome(sum_senders(widen, (yield AllToAll(parts))) * inverse)]
+        return [Outcome(_restored(sum_senders(widen, (yield AllToAll(parts))), inverse))]
 
     def _sum_table(self, table: Array, axis: Axis) -> Exchange[Array]:
         if axis.size > 2 * table.size:  # The replicas' shares would be mostly padding.
             return (yield from super()._sum_table(table, axis))
         narrow, inverse = yield from self._narrowed(widen(table), terms=axis.size)
         total: Array = yield HalfSum(narrow)
-        return total * inverse
+        return _restored(total, inverse)
 
     def _gather_rows(self, rows: RowTensor, axis: Axis) -> Exchange[RowTensor]:
         narrow, inverse = yield from self._narrowed(widen(rows.values), terms=1)
         gathered = yield from gather_rows(map_values(lambda _: narrow, rows), axis)
-        return map_values(lambda values: widen(values) * inverse, gathered)
+        return map_values(lambda values: _restored(values, inverse), gathered)
 
     def _narrowed(self, x: Array, terms: int) -> Exchange[tuple[Array, Array | float]]:
         """`x` in 16 bits, scaled so that a sum of `terms` values fits, and the inverse scale."""
@@ -93,6 +93,11 @@ class Half(Compressor, Algorithm):
 
     def __repr__(self) -> str:
         return "Compression.bf16" if self.dtype == jnp.bfloat16 else "Compression.fp16"
+
+
+@jax.named_scope("decode")
+def _restored(x: Array, inverse: Array | float) -> Array:
+    return widen(x) * inverse
 
 
 def _power_of_two(exponent: Array) -> Array:

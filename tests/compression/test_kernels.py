@@ -167,8 +167,13 @@ def replica_count(mode, wanted):
 
 @pytest.mark.parametrize(
     ("mode", "threshold", "replicas"),
-    [("checked", "auto", 2), slow("vmap", "auto", 2)]
-    + [slow("pmap", 0.7, 1), slow("unchecked", 0.7, 8), slow("vmap", 0.7, 3)],
+    [
+        ("checked", "auto", 2),
+        slow("vmap", "auto", 2),
+        slow("pmap", 0.7, 1),
+        slow("unchecked", 0.7, 8),
+        slow("vmap", 0.7, 3),
+    ],
 )
 @pytest.mark.accelerator
 def test_reducer_gives_the_same_bits_over_scanned_steps(mode, threshold, replicas):
