@@ -13,10 +13,15 @@ import gradreduce as gr
 REFERENCE = Path(__file__).parents[1] / "reference"
 
 
-def cases(name):
+def cases(name, quick=None):
     listed = json.loads((REFERENCE / f"{name}.json").read_text())["cases"]
     return [
-        pytest.param(case, MODES[index % len(MODES)], id=case["name"])
+        pytest.param(
+            case,
+            MODES[index % len(MODES)],
+            id=case["name"],
+            marks=() if quick is None or case["name"] in quick else pytest.mark.slow,
+        )
         for index, case in enumerate(listed)
     ]
 
@@ -35,7 +40,7 @@ def test_mindspore(case, mode):
         np.testing.assert_allclose(got, want, rtol=1e-6, atol=1 if dtype == "int32" else 2e-7)
 
 
-@pytest.mark.parametrize(("case", "mode"), cases("mxnet_2bit"))
+@pytest.mark.parametrize(("case", "mode"), cases("mxnet_2bit", quick=["len100"]))
 def test_mxnet(case, mode):
     arrays = np.load(REFERENCE / "mxnet_2bit.npz")
     grads, pulled, residuals, decoded = (

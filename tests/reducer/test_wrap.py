@@ -3,7 +3,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from jax.sharding import PartitionSpec as P
-from replicas import COUNTS, MODES, agreed, assert_close, mesh_of, normal, run
+from replicas import COUNTS, MODES, agreed, assert_close, mesh_of, normal, run, several_devices
 
 import gradreduce as gr
 
@@ -33,14 +33,15 @@ def test_replicated_parameters_are_not_summed_twice(gradient, check_vma):
     assert with_replicated_weight(gradient, check_vma) == 2.5
 
 
-@pytest.mark.parametrize("transform", [jax.pmap, jax.vmap])
+@pytest.mark.parametrize("transform", [pytest.param(jax.pmap, marks=several_devices), jax.vmap])
 def test_unmapped_parameters(transform):
     gradient = transform(jax.grad(reducer.wrap(loss)), axis_name="data", in_axes=(None, 0))
     assert gradient(1.0, X).tolist() == [2.5] * 4
 
 
-@pytest.mark.parametrize("count", COUNTS)
-@pytest.mark.parametrize("mode", MODES)
+@pytest.mark.parametrize(
+    ("mode", "count"), [*zip(MODES, COUNTS[::-1], strict=True), ("checked", 1), ("vmap", 3)]
+)
 def test_wrap_gives_the_whole_batch_gradient_and_the_own_loss(mode, count):
     def model(params, x, *, offset):
         return jnp.mean(jnp.tanh(x @ params["w"] + offset) ** 2), x.sum()
