@@ -14,15 +14,8 @@ from jax import Array, lax
 from gradreduce.compression._base import Algorithm, Leaf, Outcome, Shape
 from gradreduce.compression._layout import Fold, Layout, as_matrices, as_runs
 from gradreduce.core.axis import Axis
-from gradreduce.exchange import (
-    Exchange,
-    Sum,
-    choose_route,
-    scatter_encoded,
-    split,
-    sum_senders,
-    together,
-)
+from gradreduce.core.backend import split, sum_senders
+from gradreduce.exchange import Exchange, Sum, choose_route, scatter_encoded, together
 
 _LARGEST_JOINED = 2**16
 

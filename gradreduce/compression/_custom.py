@@ -11,7 +11,8 @@ from jax import Array, lax
 
 from gradreduce.compression._base import Algorithm, Outcome, all_finite
 from gradreduce.core.axis import Axis
-from gradreduce.exchange import Exchange, Gather, Max, Sum, sum_senders
+from gradreduce.core.backend import sum_senders
+from gradreduce.exchange import Exchange, Gather, Max, Sum
 
 _MOST_DECODED_AT_ONCE = 2**26
 

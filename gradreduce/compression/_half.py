@@ -11,10 +11,10 @@ from jax import Array, lax
 from gradreduce.compression._base import Algorithm, Leaf, Outcome, Shape, parts_of
 from gradreduce.compression._custom import Compressor
 from gradreduce.core.axis import Axis
-from gradreduce.core.backend import stored_on_cpu
+from gradreduce.core.backend import stored_on_cpu, sum_senders
 from gradreduce.core.dtypes import widen
 from gradreduce.core.row_tensor import RowTensor, map_values
-from gradreduce.exchange import AllToAll, Exchange, HalfSum, Max, gather_rows, sum_senders
+from gradreduce.exchange import AllToAll, Exchange, HalfSum, Max, gather_rows
 
 
 @dataclass(frozen=True, repr=False)

@@ -8,8 +8,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from gradreduce.compression._base import Shape
-from gradreduce.core.backend import stored_on_cpu
-from gradreduce.exchange import split
+from gradreduce.core.backend import split, stored_on_cpu
 
 Fold = tuple[int, int, int]  # layers, rows, width
 

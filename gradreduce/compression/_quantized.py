@@ -13,9 +13,9 @@ from gradreduce.compression._base import Shape
 from gradreduce.compression._codec import Codec
 from gradreduce.compression._layout import Layout
 from gradreduce.compression.kernels.packing import pack, unpack
-from gradreduce.core.backend import stored_on_cpu
+from gradreduce.core.backend import stored_on_cpu, sum_senders
 from gradreduce.core.checks import whole_number
-from gradreduce.exchange import Exchange, Sum, sum_senders
+from gradreduce.exchange import Exchange, Sum
 
 _SMALLEST_LEAF = 32
 # An idle row's residual decays; near float32's limit its scale could not be inverted.

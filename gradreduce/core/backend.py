@@ -5,11 +5,13 @@ accelerator's program, whatever the default backend is.
 """
 
 import functools
+import operator
 from collections.abc import Callable, Sequence
 from typing import Any, Literal, TypeVar
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array, lax
 from jax.core import ShapedArray
 from jax.custom_batching import sequential_vmap
@@ -18,6 +20,8 @@ from jax.extend.core import ClosedJaxpr, Primitive, jaxpr_as_fun
 from jax.interpreters import ad, batching, mlir
 
 from gradreduce.core.varying import explicit_sharding, vary_over, varying_axes
+
+_MOST_UNROLLED = 8
 
 Result = TypeVar("Result")
 Kernel = Callable[..., Sequence[Array]]
@@ -109,6 +113,41 @@ def has_mosaic_gpu() -> bool:
     """
     major = getattr(get_default_device(), "compute_capability", "").partition(".")[0]
     return not major.isdigit() or int(major) >= _OLDEST_MOSAIC_GPU
+
+
+def split(x: Array, sizes: Sequence[int], dimension: int) -> list[Array]:
+    """`lax.split`. XLA:CPU is kept from seeing the offsets, so that like parts share their code."""
+
+    def at_hidden_offsets(x: Array) -> list[Array]:
+        starts = lax.optimization_barrier(list(np.cumsum([0, *sizes[:-1]], dtype=np.uint32)))
+        return [
+            lax.dynamic_slice_in_dim(x, i, size, dimension)
+            for i, size in zip(starts, sizes, strict=True)
+        ]
+
+    if len(sizes) == 1:
+        return [x]
+    return by_platform(
+        x, cpu=at_hidden_offsets, default=lambda x: list(lax.split(x, sizes, dimension))
+    )
+
+
+def sum_senders(decode: Callable[[Any], Result], stacked: Any) -> Result:
+    """Adds up each sender's decoded payload, in an order that is the same on all replicas."""
+
+    def reduced(stacked: Any) -> Result:
+        total: Result = jax.tree.map(lambda x: x.sum(0, dtype=x.dtype), jax.vmap(decode)(stacked))
+        return total
+
+    def unrolled(stacked: Any) -> Any:
+        # XLA:CPU would write out every decoded payload before it reduces them.
+        parts = [decode(jax.tree.map(operator.itemgetter(i), stacked)) for i in range(senders)]
+        return jax.tree.map(lambda *xs: functools.reduce(operator.add, xs), *parts)
+
+    senders = len(jax.tree.leaves(stacked)[0])
+    if senders > _MOST_UNROLLED:
+        return reduced(stacked)
+    return by_platform(stacked, cpu=unrolled, default=reduced)
 
 
 def _primitive(name: str) -> Any:

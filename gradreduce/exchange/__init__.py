@@ -27,9 +27,7 @@ from gradreduce.exchange._routes import (
     in_parts,
     own_part,
     scatter_encoded,
-    split,
     sum_exactly,
-    sum_senders,
 )
 
 __all__ = [
@@ -54,8 +52,6 @@ __all__ = [
     "run",
     "run_groups",
     "scatter_encoded",
-    "split",
     "sum_exactly",
-    "sum_senders",
     "together",
 ]

@@ -10,12 +10,11 @@ import jax.numpy as jnp
 from jax import Array
 
 from gradreduce.core.axis import Axis
-from gradreduce.core.backend import by_platform, sequenced_on_cpu
+from gradreduce.core.backend import by_platform, sequenced_on_cpu, split
 from gradreduce.core.dtypes import from_bits, to_bits
 from gradreduce.core.varying import explicit_sharding, varying_axes
 from gradreduce.exchange import _gloo
 from gradreduce.exchange._requests import AllToAll, Exchange, Request, Result, nbytes_of, together
-from gradreduce.exchange._routes import split
 
 
 class _PlatformDefault(int):

@@ -5,10 +5,10 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from gradreduce.core.axis import Axis
-from gradreduce.core.backend import sequenced_on_cpu, stored_on_cpu
+from gradreduce.core.backend import sequenced_on_cpu, stored_on_cpu, sum_senders
 from gradreduce.core.dtypes import from_bits, to_bits
 from gradreduce.exchange._requests import Exchange, Gather, HalfSum, Request, Result
-from gradreduce.exchange._routes import in_parts, sum_senders
+from gradreduce.exchange._routes import in_parts
 
 _SMALLEST_ALONE = 128 * 1024
 

@@ -1,23 +1,16 @@
 """The ways in which values and payloads travel to be summed."""
 
-import functools
-import operator
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any, Protocol
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jax import Array, lax
 
 from gradreduce.core.axis import Axis
-from gradreduce.core.backend import by_platform
 from gradreduce.core.dtypes import widen
 from gradreduce.core.row_tensor import RowTensor, with_parts
-from gradreduce.core.varying import Tree
 from gradreduce.exchange._requests import AllToAll, Exchange, Gather, Sum, nbytes_of
-
-_MOST_UNROLLED = 8
 
 
 def divide(x: Array, divisor: int) -> Array:
@@ -60,47 +53,12 @@ def in_parts(x: Array, count: int) -> Array:
     return x.reshape(count, len(x) // count, *x.shape[1:])
 
 
-def split(x: Array, sizes: Sequence[int], dimension: int) -> list[Array]:
-    """`lax.split`. XLA:CPU is kept from seeing the offsets, so that like parts share their code."""
-
-    def at_hidden_offsets(x: Array) -> list[Array]:
-        starts = lax.optimization_barrier(list(np.cumsum([0, *sizes[:-1]], dtype=np.uint32)))
-        return [
-            lax.dynamic_slice_in_dim(x, i, size, dimension)
-            for i, size in zip(starts, sizes, strict=True)
-        ]
-
-    if len(sizes) == 1:
-        return [x]
-    return by_platform(
-        x, cpu=at_hidden_offsets, default=lambda x: list(lax.split(x, sizes, dimension))
-    )
-
-
 def own_part(x: Array, dimension: int | None, axis: Axis) -> Array:
     """This replica's equal part of `x` along `dimension`; with None, all of it."""
     if dimension is None:
         return x
     length = x.shape[dimension] // axis.size
     return lax.dynamic_slice_in_dim(x, axis.index() * length, length, dimension)
-
-
-def sum_senders(decode: Callable[[Any], Tree], stacked: Any) -> Tree:
-    """Adds up each sender's decoded payload, in an order that is the same on all replicas."""
-
-    def reduced(stacked: Any) -> Tree:
-        total: Tree = jax.tree.map(lambda x: x.sum(0, dtype=x.dtype), jax.vmap(decode)(stacked))
-        return total
-
-    def unrolled(stacked: Any) -> Any:
-        # XLA:CPU would write out every decoded payload before it reduces them.
-        parts = [decode(jax.tree.map(operator.itemgetter(i), stacked)) for i in range(senders)]
-        return jax.tree.map(lambda *xs: functools.reduce(operator.add, xs), *parts)
-
-    senders = len(jax.tree.leaves(stacked)[0])
-    if senders > _MOST_UNROLLED:
-        return reduced(stacked)
-    return by_platform(stacked, cpu=unrolled, default=reduced)
 
 
 class RowCodec(Protocol):

@@ -8,8 +8,8 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from gradreduce.compression.kernels.packing import pack, unpack
-from gradreduce.core.backend import by_platform, stored_on_cpu
-from gradreduce.exchange import in_parts, sum_senders
+from gradreduce.core.backend import by_platform, stored_on_cpu, sum_senders
+from gradreduce.exchange import in_parts
 
 CODES_PER_WORD = 16
 
