@@ -143,7 +143,7 @@ class TrainStep:
         if self._replicas.mesh is None:
             self._move_to(self._mesh_for(start))
         placed = (x.mesh for x in map(sharding_of, jax.tree.leaves(trained)) if x is not None)
-        self._came_on_mesh = self._replicas.mesh in placed
+        self._came_on_mesh = any(mesh == self._replicas.mesh for mesh in placed)
         with within(None):
             program, arguments = self._first_program(start, example_batch)
         with within(self._replicas.mesh):
