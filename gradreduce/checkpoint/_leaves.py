@@ -1,6 +1,9 @@
 """A state's leaves as arrays of the whole job, each with the placement that it declares."""
 
+import functools
+import gc
 from collections.abc import Iterator, Mapping
+from types import CellType, FunctionType, MethodType, ModuleType
 from typing import Any, NamedTuple
 
 import jax
@@ -75,6 +78,12 @@ def leaves_of(state: Any) -> dict[str, Leaf]:
         if not callable(value):
             leaves[path] = Leaf(value, declared.get(path))
             _check(path, leaves[path])
+        elif _holds_arrays(value):
+            raise TypeError(
+                f"state{path} is a {type(value).__name__} that holds arrays but is not a pytree, "
+                f"so a checkpoint would lose them. Put the arrays themselves in the state, or use "
+                f"a pytree such as jax.tree_util.Partial."
+            )
     if not leaves:
         raise ValueError("The state holds no arrays.")
     rows = next((leaf.shape[:1] for leaf in leaves.values() if leaf.declares_rows), None)
@@ -128,6 +137,25 @@ def _check(path: str, leaf: Leaf) -> None:
             f"state{path} is {value.dtype}, which JAX would narrow to {narrowed}. Cast it "
             f"yourself, or turn on jax_enable_x64."
         )
+
+
+def _holds_arrays(function: Any) -> bool:
+    """In its attributes, bound arguments or closure, at any depth. Globals are not its own."""
+    pending, seen = [function], {}
+    while pending:
+        node = pending.pop()
+        if id(node) in seen or isinstance(node, type | ModuleType):
+            continue
+        seen[id(node)] = node  # Kept alive, so that its id is not used again.
+        if isinstance(node, Array | np.ndarray):
+            return True
+        if isinstance(node, FunctionType):
+            pending += [node.__closure__, node.__defaults__, node.__kwdefaults__]
+        elif isinstance(node, dict | list | tuple | functools.partial | MethodType | CellType):
+            pending += gc.get_referents(node)
+        else:
+            pending.append(object.__getstate__(node))  # its attributes, slots included
+    return False
 
 
 def _is_flattened_reducer(node: Any) -> bool:

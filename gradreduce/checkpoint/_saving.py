@@ -41,9 +41,11 @@ class Saving:
             raise without_replica_axis(numbers[0], undeclared[numbers[0]])
         self._with_rows = {*declared, *stacked}
         self._compared = [*stacked] if is_mapped else []
+        self._maybe_copies: list[str] = []  # of one array, or else each process's own rows
         if jax.process_count() > 1:
             own = [path for path, x in self.leaves.items() if x.is_local]
             self._compared += [path for path in own if path not in self._with_rows]
+            self._maybe_copies = [path for path in own if path in stacked and not is_mapped]
         self.containers = dict(_containers(state, ""))
 
     @property
@@ -56,13 +58,13 @@ class Saving:
 
     def digests(self) -> Digests:
         def parts(path: str) -> Iterator[tuple[Box, Any]]:
-            for box, fetch in self._own_blocks(path):
-                has_rows = path in self._with_rows
+            has_rows = path in self._with_rows and path not in self._maybe_copies
+            for box, fetch in self._own_blocks(path, has_rows):
                 yield from ((box[1:], row) for row in fetch()) if has_rows else [(box, fetch())]
 
         return {
             path: sorted({(str(box), _digest(data)) for box, data in parts(path)})
-            for path in self._compared
+            for path in (*self._compared, *self._maybe_copies)
         }
 
     def entries(self, digests_by_rank: list[Digests]) -> dict[str, Entry]:
@@ -84,20 +86,46 @@ class Saving:
                 )
             else:
                 entries[path] = Entry(str(leaf.dtype), leaf.shape, None, False)
+        first = digests_by_rank[0]
+        if all(x[path] == first[path] for x in digests_by_rank for path in self._maybe_copies):
+            entries |= self._entries_of_copies()
         return entries
 
     def blocks(self, entries: dict[str, Entry]) -> Iterator[tuple[str, Box, NDArray[Any]]]:
         """One shard at a time is on the host, and only one process writes each."""
         for path, entry in entries.items():
-            for box, fetch in self._own_blocks(path):
+            leaf = self.leaves[path]
+            is_copy = leaf.is_local and entry.stored_shape == leaf.shape
+            for box, fetch in self._own_blocks(path, path in self._with_rows):
                 if entry.replicas is not None and not entry.per_replica:
                     if box[0][0] == 0:
                         yield path, box[1:], fetch()[0, ...]
-                elif entry.per_replica or not self.leaves[path].is_local or not jax.process_index():
+                elif not is_copy or not jax.process_index():
                     yield path, box, fetch()
 
-    def _own_blocks(self, path: str) -> Iterator[tuple[Box, Any]]:
-        leaf, has_rows = self.leaves[path], path in self._with_rows
+    def _entries_of_copies(self) -> dict[str, Entry]:
+        """Arrays that all processes hold alike are stored once, in the shape that each has.
+
+        If all their rows are equal they may be replicas after all, and so can still be resized.
+        """
+        copies = {path: self.leaves[path] for path in self._maybe_copies}
+        if copies.keys() == self._with_rows and all(map(self._has_equal_rows, copies)):
+            return {
+                path: Entry(str(x.dtype), x.shape[1:], x.shape[0], True)
+                for path, x in copies.items()
+            }
+        return {path: Entry(str(x.dtype), x.shape, None, False) for path, x in copies.items()}
+
+    def _has_equal_rows(self, path: str) -> bool:
+        first: dict[Box, str] = {}
+        return all(
+            first.setdefault(box[1:], digest) == digest
+            for box, fetch in self._own_blocks(path, has_rows=False)
+            for digest in map(_digest, fetch())
+        )
+
+    def _own_blocks(self, path: str, has_rows: bool) -> Iterator[tuple[Box, Any]]:
+        leaf = self.leaves[path]
         if not math.prod(leaf.shape):
             return
         if not isinstance(leaf.value, Array):

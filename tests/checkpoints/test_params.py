@@ -1,6 +1,7 @@
 """The parameters come out of a checkpoint with no optimizer, reducer or job."""
 
 import enum
+import functools
 from pathlib import Path
 
 import jax
@@ -101,3 +102,27 @@ def test_what_cannot_be_told_is_refused(state, like, message, tmp_path):
     gr.save_checkpoint(tmp_path, state({"w": np.float32(1)}), 1)
     with pytest.raises(ValueError, match=message):
         gr.restore_params(tmp_path, like=like)
+
+
+class Net:
+    __slots__ = ("layers",)
+
+    def __init__(self, w):
+        self.layers = [{"w": w, "owner": self}]
+
+    def __call__(self, x):
+        return self.layers[0]["w"] * x
+
+
+@pytest.mark.parametrize(
+    "holding",
+    [Net, lambda w: Net(w).__call__, lambda w: functools.partial(np.dot, w), lambda w: lambda: w],
+    ids=["object", "method", "partial", "closure"],
+)
+def test_a_callable_is_refused_if_its_arrays_would_be_lost(holding, tmp_path):
+    with pytest.raises(TypeError, match=r"state\['model'\] is a \w+ that holds arrays"):
+        gr.save_checkpoint(tmp_path, {"model": holding(np.ones(2)), "params": 1.0}, 1)
+    functions = [holding(2.0), jax.nn.relu, jax.nn.gelu, jax.nn.silu, jnp.tanh, jnp.add, np.tanh]
+    gr.save_checkpoint(tmp_path, {"model": functions, "params": 1.0}, 1)
+    restored = gr.restore_checkpoint(tmp_path, {"model": functions, "params": 0.0})
+    assert restored == {"model": functions, "params": 1.0}

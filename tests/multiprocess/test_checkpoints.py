@@ -17,6 +17,10 @@ VALUES = np.arange(32, dtype=np.float32).reshape(4, 8)
 OUTCOMES = {
     "own rows": [True, [{"rank": 0}, {"rank": 1}]],
     "another mesh": [True, 3],
+    "same leading axis": [
+        {"model": [True, [4, 8]], "equal": [True, [4, 8]], "rows": [True, [8, 8]]},
+        [1, 1, 1],
+    ],
     "damage": [1, True, 2],
     "alone": [1, 1],
 }

@@ -52,6 +52,19 @@ def another_mesh():
     return holds(state["params"], VALUES), int(state["count"])
 
 
+def same_leading_axis():
+    """Whether each tree comes back, and the shape that `restore_params` finds."""
+    found = {}
+    for name, w in {"model": VALUES, "equal": 0 * VALUES + 1, "rows": VALUES + process}.items():
+        state = {"params": {"w": jax.numpy.asarray(w), "b": np.zeros(4, np.float32)}}
+        gr.save_checkpoint(root / name, state, 1)
+        restored = gr.restore_checkpoint(root / name, jax.tree.map(lambda x: 0 * x, state))
+        is_back = np.array_equal(restored["params"]["w"], w)
+        found[name] = is_back, gr.restore_params(root / name)["w"].shape
+    fewer = {"params": {"w": 0 * VALUES[:3], "b": np.zeros(3, np.float32)}}
+    return found, gr.restore_checkpoint(root / "equal", fewer)["params"]["w"][:, 0].tolist()
+
+
 def damage_that_one_rank_reads():
     for step in (1, 2):
         gr.save_checkpoint(root / "damaged", pmapped(step * VALUES), step)
@@ -86,6 +99,7 @@ scalar = [np.float32(0)]
 cases = {
     "own rows": own_rows,
     "another mesh": another_mesh,
+    "same leading axis": same_leading_axis,
     "damage": damage_that_one_rank_reads,
     "unshared save": lambda: gr.save_checkpoint(root / f"own{rank}", scalar, 1),
     "unshared latest": lambda: gr.latest_checkpoint(lopsided),
