@@ -51,6 +51,7 @@ class ImagePair:
     low: Scalar | None
     max_val: Scalar
     range_is_traced: bool = dataclasses.field(metadata={"static": True})
+    are_integers: bool = dataclasses.field(metadata={"static": True})  # as they were given
     axes: str = dataclasses.field(metadata={"static": True})
     color: str | None = dataclasses.field(metadata={"static": True})
     crop: int = dataclasses.field(metadata={"static": True})
@@ -73,8 +74,8 @@ class ImagePair:
             if self.low is not None:
                 values -= jnp.asarray(self.low, dtype)
             if self.color and values.shape[channels] == 3:
-                rgb, rounded = jnp.split(values, 3, channels), _units(image.dtype) != "float"
-                values = brightness(rgb, self.color, max_val, rounded)
+                rgb = jnp.split(values, 3, channels)
+                values = brightness(rgb, self.color, max_val, rounded=self.are_integers)
             if valid is not None:
                 values = jnp.where(valid, values, 0)
             if self.range_is_traced:
@@ -132,7 +133,8 @@ def read_pair(
         on_host = [image for image in (first, second) if isinstance(image, np.ndarray)]
         _warn_about_range(on_host, True if mask is None else mask, low, max_val, from_black)
     images = _for_jax(first), _for_jax(second)
-    return ImagePair(*images, mask, low, max_val, is_traced, axes, color, crop)
+    are_integers = _units(first.dtype) != "float"
+    return ImagePair(*images, mask, low, max_val, is_traced, are_integers, axes, color, crop)
 
 
 def _as_arrays(
@@ -201,6 +203,14 @@ def _as_array(name: str, image: Image) -> Pixels:
 
 def _as_mask(mask: Image, lengths: dict[str, int]) -> Pixels:
     """The mask with all of the images' axes, those that it lacks having a length of 1."""
+    if _pillow.is_pillow(mask):
+        if mask.has_transparency_data:
+            raise ValueError(
+                f"mask is a Pillow image of mode {mask.mode} with transparency, so it is unclear "
+                "which pixels count. Pass mask.convert('RGBA').getchannel('A') for those that "
+                "show, or an array of bools."
+            )
+        mask = _pillow.as_labels(mask)
     array = _as_array("mask", mask)
     if jnp.issubdtype(array.dtype, jnp.floating):
         raise TypeError(

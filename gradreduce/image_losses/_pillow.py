@@ -42,6 +42,13 @@ def as_shown(image: Any) -> NDArray[Any]:
     return values > 0 if image.mode == "1" else values
 
 
+def as_labels(image: Any) -> NDArray[Any]:
+    """Upright, and for a palette the indices rather than their colours."""
+    from PIL import ImageOps
+
+    return np.asarray(ImageOps.exif_transpose(image)) if image.mode == "P" else as_shown(image)
+
+
 def made_alike(first: NDArray[Any], second: NDArray[Any]) -> list[NDArray[Any]]:
     """Two results of `as_shown` at one depth and with the same channels. Neither looks changed."""
     images = [first, second]

@@ -138,3 +138,10 @@ def test_each_image_can_bring_its_own_max_val():
     scores = jax.jit(jax.vmap(lambda x, y: psnr(x, y, max_val=y.max())))(x, y)
     want = [oracle.psnr(a, b, float(b.max())) for a, b in zip(x, y, strict=True)]
     np.testing.assert_allclose(scores, want, rtol=1e-6)
+
+
+@pytest.mark.parametrize("dtype", [np.int64, np.uint64])
+def test_the_brightness_of_64_bit_integers_is_rounded_too(dtype):
+    want = peak_signal_noise_ratio(*(rgb2ycbcr(x)[..., 0].round() for x in (A, B)), data_range=255)
+    score = psnr(A.astype(dtype), B.astype(dtype), max_val=255, color="y")
+    assert score == pytest.approx(want, abs=1e-4)

@@ -120,3 +120,15 @@ def test_brightness_is_valid_where_all_three_channels_are():
     value, gradient = metric(np.where(valid, x, np.nan), y, mask=valid)
     assert value == pytest.approx(loss(x), rel=1e-5)
     assert_is_gradient(gradient, loss, x)
+
+
+def test_a_palette_mask_counts_by_its_indices():
+    mask = Image.fromarray(np.uint8(VALID[1, 1]))
+    mask.putpalette([255, 255, 255, 128, 0, 0])
+    np.testing.assert_allclose(psnr(X, Y, mask=mask), masked_psnr(X, Y, VALID[1, 1]), rtol=1e-6)
+
+
+@pytest.mark.parametrize("mode", ["LA", "RGBA", "PA"])
+def test_a_mask_with_transparency_is_refused(mode):
+    with pytest.raises(ValueError, match=f"mode {mode} with transparency.*getchannel"):
+        psnr(X, Y, mask=Image.new(mode, (30, 25)))
