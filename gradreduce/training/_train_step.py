@@ -200,8 +200,15 @@ class TrainStep:
         for key in stale:
             del self._programs[key]
 
+        is_first = True
+
         def sums(padded: Any) -> Any:
+            nonlocal is_first
             *arguments, form = self._arguments(state, padded, shared)
+            if is_first and self._replicas.spans_processes:
+                # A process without batches comes here too, with padding.
+                check_same_examples(arguments[1], self._replicas)
+            is_first = False
             program = self._program(fn, form, *arguments)
             with within(self._replicas.mesh):
                 return program(*arguments)[1]

@@ -35,3 +35,6 @@ def test_two_processes_on_meshes_do_what_one_device_does():
         rows = np.arange(8.0).reshape(2, 4, 1)[rank, 1:].tolist()
         assert found["pmap"] == found["mesh"] == {"aux": rows, "w": -7, "alone": -7, "widths": 3}
         assert "Ranks 0 and 1 both hold part of replica 0" in found["across"]
+        mean, *errors = found["evaluated across"]
+        assert mean == 1.5
+        assert ["both hold part of replica 0" in error for error in errors] == [True, True]

@@ -70,4 +70,11 @@ try:
     step(step.init(0.0), np.arange(4.0) + gr.rank())
 except ValueError as error:
     found["across"] = str(error)
+state, batches = step.init(1.0), [np.arange(4.0)]
+found["evaluated across"] = [step.evaluate(state, lambda w, x: w * x, batches)]
+for unlike in ([batches[0] + gr.rank()], batches * gr.rank()):
+    try:
+        step.evaluate(state, lambda w, x: w * x, unlike)
+    except ValueError as error:
+        found["evaluated across"].append(str(error))
 print(json.dumps(found))
