@@ -11,10 +11,7 @@ from jax import Array, lax
 
 from gradreduce.compression._base import Algorithm, Outcome, all_finite
 from gradreduce.core.axis import Axis
-from gradreduce.core.backend import sum_senders
 from gradreduce.exchange import Exchange, Gather, Max, Sum
-
-_MOST_DECODED_AT_ONCE = 2**26
 
 
 class Compressor(ABC):
@@ -113,11 +110,14 @@ class Custom(Algorithm):
 
             self._refuse_hidden_arrays(decode, arrays)
             gathered, not_finite = yield Gather(arrays), flag
-            if axis.size <= 2 or axis.size * grad.size <= _MOST_DECODED_AT_ONCE:
-                total = sum_senders(decode, gathered)
-            else:  # A user's code may not fuse, and would then hold every sender's array.
-                first, rest = ([x[part] for x in gathered] for part in (0, slice(1, None)))
-                total = lax.scan(lambda y, x: (y + decode(x), None), decode(first), rest)[0]
+            # One sender at a time, as a user's code need neither fuse nor work under vmap.
+            first, rest = ([x[part] for x in gathered] for part in (0, slice(1, None)))
+            total, _ = lax.scan(
+                lambda total, x: (total + decode(x), None),
+                decode(first),
+                rest,
+                unroll=axis.size <= 8,
+            )
         return Outcome(total, next_state, (not_finite == 0) & all_finite(total))
 
     @jax.named_scope("decode")

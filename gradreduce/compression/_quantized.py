@@ -2,7 +2,7 @@
 
 import functools
 import math
-from dataclasses import KW_ONLY, dataclass
+from dataclasses import KW_ONLY, dataclass, field
 from typing import Any, NamedTuple
 
 import jax
@@ -58,9 +58,7 @@ class Quantized(Codec):
     _padding = "symmetric"  # Zeros would shrink the scale of a vector's last run.
 
     def __post_init__(self) -> None:
-        if self.return_bits is None:
-            object.__setattr__(self, "return_bits", max(whole_number("bits", self.bits), 2))
-        for name in ("bits", "return_bits"):
+        for name in ["bits"] if self.return_bits is None else ["bits", "return_bits"]:
             object.__setattr__(self, name, whole_number(name, getattr(self, name)))
             if getattr(self, name) > 8:
                 raise ValueError(f"{name} must be at most 8. For 16, use 'bf16' or 'fp16'.")
@@ -73,7 +71,7 @@ class Quantized(Codec):
 
     @property
     def _return_codec(self) -> "Quantized":
-        return Quantized(self.return_bits or self.bits)
+        return Quantized(self.return_bits or max(self.bits, 2))
 
     def _applies_to(self, shape: Shape) -> bool:
         return math.prod(shape) >= _SMALLEST_LEAF
@@ -88,7 +86,9 @@ class Quantized(Codec):
     def _encode_scaled(self, x: Array, layout: Layout) -> Exchange[tuple[Any, Array | None]]:
         if x.shape[2] == 1:  # The runs of a vector have no columns.
             return (yield from super()._encode_scaled(x, layout))
-        columns = yield Sum(_column_sizes(x))
+        columns = yield Sum(_column_sizes(x, self.bits))
+        if self.bits > 2:  # Coarse, so that the order of a sum cannot move a fine rounding.
+            columns = lax.reduce_precision(columns, 8, 3)
         return _encode_over(x, columns, self.bits), columns
 
     def _encode(self, rows: Array) -> Payload:
@@ -110,10 +110,11 @@ class Quantized(Codec):
     def __repr__(self) -> str:
         if type(self) is not Quantized:
             return f"{type(self).__name__}()"
-        back = "" if self.return_bits == max(self.bits, 2) else f", return_bits={self.return_bits}"
+        back = "" if self.return_bits is None else f", return_bits={self.return_bits}"
         return f"Quantized({self.bits}{back}{'' if self._stateful else ', error_feedback=False'})"
 
 
+@dataclass(frozen=True, repr=False)
 class Int8(Quantized):
     """`Quantized(8)`. Named "int8".
 
@@ -123,10 +124,12 @@ class Int8(Quantized):
         4
     """
 
-    def __init__(self) -> None:
-        super().__init__(8)
+    bits: int = field(default=8, init=False)
+    return_bits: int | None = field(default=None, init=False)
+    error_feedback: bool = field(default=True, init=False)
 
 
+@dataclass(frozen=True, repr=False)
 class OneBit(Quantized):
     """`Quantized(1)`: signs on the way out, and two bits on the way back. Named "1bit".
 
@@ -136,17 +139,18 @@ class OneBit(Quantized):
         20
     """
 
-    def __init__(self) -> None:
-        super().__init__(1)
+    bits: int = field(default=1, init=False)
+    return_bits: int | None = field(default=None, init=False)
+    error_feedback: bool = field(default=True, init=False)
 
 
 def _inverse(x: Array) -> Array:
     return 1 / jnp.where(jnp.abs(x) > _NEGLIGIBLE, jnp.clip(x, -_HUGE, _HUGE), jnp.inf)
 
 
-@jax.jit
+@functools.partial(jax.jit, static_argnums=1)
 @jax.named_scope("encode")
-def _column_sizes(x: Array) -> Array:
+def _column_sizes(x: Array, bits: int) -> Array:
     """Each column's mean magnitude, once every row has been brought to the same size."""
     parts, _, rows, width = x.shape
     level = x
@@ -155,6 +159,13 @@ def _column_sizes(x: Array) -> Array:
         weights = _inverse(jnp.abs(level).sum(3, keepdims=True))
         sizes = (jnp.abs(x) * weights).sum((0, 2), keepdims=True) * (width / (parts * rows))
         level = x * _inverse(sizes)
+    if bits > 2 and width >= 32:
+        # A column that is seldom used has a small mean, and its values would become their rows'
+        # peaks. So its largest value counts too, up to a bound that spares it from an outlier;
+        # but not where one column decides the rows' sizes, which makes the others' largest noise.
+        largest = jnp.minimum((jnp.abs(x) * (weights * width)).max((0, 2), keepdims=True), 8)
+        is_even = sizes.max(3, keepdims=True) < width / 2
+        sizes = jnp.maximum(sizes, jnp.where(is_even, largest / 4, 0))
     return sizes
 
 

@@ -111,7 +111,7 @@ def _top_positions(keys: Array, count: int) -> Array:
     def by_bisection(keys: Array) -> Array:
         # A CPU's top_k sorts, which takes ten times as long.
         def try_bit(bit: Array, least: Array) -> Array:
-            higher = least | jnp.int32(2**30) >> bit.astype(jnp.int32)
+            higher = least | jnp.int32(2**30) >> jnp.int32(bit)
             return jnp.where((keys >= higher).sum() >= count, higher, least)
 
         least = lax.fori_loop(0, 31, try_bit, keys[0] & 0)

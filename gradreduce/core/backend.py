@@ -201,8 +201,9 @@ def _scattered(x: Array, beyond: Array | int = 0) -> Array:
 
 
 def _waiting(x: Array, after: Array) -> Sequence[Array]:
-    # Only a payload is sure to be a temporary, which the scatter need not copy.
-    if all(jnp.issubdtype(y.dtype, jnp.unsignedinteger) for y in (x, after)):
+    # The scatter may copy `x`, unless it is a payload, which is sure to be a temporary.
+    is_payload = [jnp.issubdtype(y.dtype, jnp.unsignedinteger) for y in (x, after)]
+    if is_payload[1] and (is_payload[0] or x.size < 2**15):
         return _scattered(x, (after.ravel()[0] & 1).astype(jnp.int32)), after
     both: Sequence[Array] = lax.optimization_barrier((x, after))
     return both

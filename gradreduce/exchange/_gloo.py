@@ -31,12 +31,11 @@ class Turns:
         reply = None
         while True:
             answers = jax.tree.leaves(reply)
-            has_scales = len(answers) == 1 and 0 < answers[0].nbytes < _SMALLEST_ALONE
+            is_single = len(answers) == 1 and answers[0].dtype == jnp.float32
+            has_scales = is_single and 0 < answers[0].nbytes < _SMALLEST_ALONE
             if has_scales and self._last_payload is not None:
-                bits, _ = sequenced_on_cpu(to_bits(answers[0]), after=self._last_payload)
-                reply = jax.tree.unflatten(
-                    jax.tree.structure(reply), [from_bits(bits, answers[0].dtype)]
-                )
+                later, _ = sequenced_on_cpu(answers[0], after=self._last_payload)
+                reply = jax.tree.unflatten(jax.tree.structure(reply), [later])
             try:
                 requests = exchange.send(reply)
             except StopIteration as finished:

@@ -107,7 +107,7 @@ class DistributedGradReducer:
             "accumulation_steps": whole_number("accumulation_steps", self.accumulation_steps),
             "warmup_steps": whole_number("warmup_steps", self.warmup_steps, minimum=0),
         }
-        if self.bucket_bytes is DEFAULT_BUCKET_BYTES:
+        if isinstance(self.bucket_bytes, type(DEFAULT_BUCKET_BYTES)):
             del checked["bucket_bytes"]  # As a plain int it would hold on every platform.
         for name, value in checked.items():
             object.__setattr__(self, name, value)

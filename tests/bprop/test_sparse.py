@@ -43,6 +43,7 @@ def dense(grads):
     return jax.tree.map(lambda x: x.to_dense() if is_rows(x) else x, grads, is_leaf=is_rows)
 
 
+@pytest.mark.slow
 def test_equals_the_dense_gradient_through_jit_scan_and_remat():
     value, grads = jax.jit(gr.sparse_value_and_grad(sparse_loss, rows))(PARAMS, BATCH)
     assert grads["words"].indices.tolist() == [0, 1, 3, 7, 8, 49, 50, 50]

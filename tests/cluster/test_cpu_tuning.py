@@ -33,6 +33,7 @@ def test_only_new_threads_get_the_batch_policy():
 
 
 @pytest.mark.parametrize("env", [{}, {"MALLOC_MMAP_THRESHOLD_": 4096}])
+@pytest.mark.slow
 def test_freed_memory_is_kept_unless_the_user_set_the_allocator(env):
     with jobs.Process([sys.executable, "-c", FAULTS], env) as process:
         faults = json.loads(process.wait().stdout)

@@ -45,6 +45,7 @@ def machine(fork, port, tmp_path):
     return machine
 
 
+@pytest.mark.slow
 def test_the_job_goes_on_as_machines_come_go_and_return(machine, tmp_path):
     first, last = machine(0), machine(2, processes=2)
     first.await_output("run 0: 0 of 3")
@@ -80,6 +81,7 @@ def test_machines_without_numbers_elect_a_host_and_keep_a_spare(machine, tmp_pat
     assert sorted(r.stdout for r in results) == ["", "[0] run 0: 0 of 2\n", "[1] run 0: 1 of 2\n"]
 
 
+@pytest.mark.slow
 def test_a_ranks_own_failure_uses_up_restarts(machine, tmp_path):
     for count in range(2):
         (tmp_path / f"end-{count}").mkdir()

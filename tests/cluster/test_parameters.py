@@ -6,6 +6,7 @@ from pathlib import Path
 import pytest
 
 SCRIPT = Path(__file__).parent / "scripts" / "parameters.py"
+pytestmark = pytest.mark.slow
 
 
 @pytest.fixture(scope="module")

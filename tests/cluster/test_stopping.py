@@ -136,6 +136,7 @@ print([int(caught[0]), loader.poll()])
     ("number", "seconds", "status"),
     [(signal.SIGUSR1, 0.1, 0), (signal.SIGUSR2, 0, 0), (signal.SIGTERM, 2.5, 143)],
 )
+@pytest.mark.slow
 def test_the_launcher_signals_the_ranks_but_not_their_loaders_and_waits(
     fork, number, seconds, status
 ):

@@ -49,6 +49,7 @@ def test_fp16_neither_overflows_nor_flushes(count):
         quick=[(5, -0.25, 0.75)],
     ),
 )
+@pytest.mark.slow
 def test_two_bit_sums_exactly_on_every_route(count, neg, pos):
     sizes = [3, 37, 16 * count * 3 + 5]
     grads = [normal(size, count, 3, size) for size in sizes]

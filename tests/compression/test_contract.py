@@ -112,6 +112,7 @@ def test_awkward_leaves(name):
 
 
 @every_compressor("int8")
+@pytest.mark.slow
 def test_composes_with_accumulation_weights_and_masks(name):
     """Weighted windows reach the compressor as the plain gradients that they stand for."""
     grads = np.round(4096 * normal(0, 2, 6, 24, 24)) / 4096  # so that float32 adds them exactly
@@ -135,6 +136,7 @@ def test_composes_with_accumulation_weights_and_masks(name):
         for index, name in enumerate(WITH_FEEDBACK)
     ],
 )
+@pytest.mark.slow
 def test_large_leaves_which_are_updated_in_place(name, mode):
     count = 5 - count_for(name)
     grads = normal(0, count, 3, 401, 331)

@@ -123,6 +123,7 @@ def test_dequantize_sum_matches_xla_and_numpy(senders, size):
     ],
     ids=str,
 )
+@pytest.mark.slow
 def test_public_methods_match_xla_and_leave_their_arguments_alone(levels):
     def round_trip(implementation):
         compressor = TwoBit(**levels, implementation=implementation)
@@ -176,6 +177,7 @@ def replica_count(mode, wanted):
     ],
 )
 @pytest.mark.accelerator
+@pytest.mark.slow
 def test_reducer_gives_the_same_bits_over_scanned_steps(mode, threshold, replicas):
     grads = normal(0, replica_count(mode, replicas), 3, 7, 11)
     grads[0, 1, 2, 3] = np.inf

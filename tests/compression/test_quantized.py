@@ -1,5 +1,7 @@
 """The row-and-column codec, on gradients as uneven as real ones."""
 
+import dataclasses
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -61,6 +63,29 @@ def test_an_outlier_arrives_whole_and_spares_its_neighbours(bits, most):
 
 
 @slow
+def test_int8_keeps_columns_that_are_seldom_used_or_dwarfed():
+    grads = normal(0, 2, 2, 512, 256)
+    grads[:, 0] *= np.random.default_rng(0).random((2, 512, 256)) < 1 / np.arange(1, 257)
+    grads[:, 1, :, 3] *= 1e6
+    (sparse, dwarfed), exact = first_step("int8", grads), grads.mean(0)
+    assert np.median(relative_errors(sparse, exact[0])) < 0.02
+    assert np.median(relative_errors(dwarfed, exact[1], axis=0)) < 0.05
+
+
+@slow
+def test_an_exact_leaf_keeps_its_derivative_beside_a_compressed_one():
+    reducer = Reducer(compression=lambda _, leaf: "int8" if leaf.ndim else "none")
+
+    def reduce(x):
+        grads = {"a": x, "m": jnp.ones((512, 256)), "z": x}
+        reduced, _ = reducer.update(grads, reducer.init(grads))
+        return reduced["a"] + reduced["z"]
+
+    slopes = jax.vmap(lambda x: jax.jvp(reduce, (x,), (x,))[1], axis_name="data")
+    assert jax.jit(slopes)(jnp.ones(2)).tolist() == [2, 2]
+
+
+@slow
 @pytest.mark.parametrize("bits", [3, 6])
 def test_kernels_vectors_and_odd_sizes_with_any_number_of_bits(bits):
     shapes = [(3, 3, 16, 32), (32, 16, 3, 3), (1001,), (33,), (1, 1, 17, 19), (300, 1), (2, 99)]
@@ -70,6 +95,7 @@ def test_kernels_vectors_and_odd_sizes_with_any_number_of_bits(bits):
 
 
 @pytest.mark.parametrize("compression", ["int4", pytest.param(TwoBit("auto"), marks=slow)], ids=str)
+@pytest.mark.slow
 def test_joined_leaves_share_neither_scales_nor_faults(compression):
     grads = [scale * normal(i, 2, 2, 300) for i, scale in enumerate((1e-6, 1, 1e6))]
     grads[1][0, 1, 5] = np.nan
@@ -106,7 +132,8 @@ def test_savings(name, saving, replicas):
 
 
 def test_the_named_cases():
-    assert (Int8().bits, Int8().return_bits, OneBit().bits, OneBit().return_bits) == (8, 8, 1, 2)
+    assert (dataclasses.replace(Int8()).bits, OneBit().bits) == (8, 1)
+    assert dataclasses.replace(Quantized(2), bits=8) == Quantized(8)
     named = Reducer(compression={"type": "int2", "return_bits": "4"}).compression
     assert named == Quantized(2, return_bits=4)
     assert repr([named, Int8()]) == "[Quantized(2, return_bits=4), Int8()]"

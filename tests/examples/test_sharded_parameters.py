@@ -28,6 +28,7 @@ def unsharded(params, batches, optimizer):
 @pytest.mark.parametrize(
     "count", [3, *(pytest.param(count, marks=pytest.mark.slow) for count in (1, 8))]
 )
+@pytest.mark.slow
 def test_sharded_training_equals_unsharded(count, monkeypatch):
     # Adam would hide a gradient that is off by the replica count.
     optimizer = optax.sgd(0.1, momentum=0.9)

@@ -41,6 +41,7 @@ def loss_and_gradients(cell):
 
 @pytest.mark.parametrize("name", CELLS)
 @given(pair=pairs())
+@pytest.mark.slow
 def test_symmetric(name, pair):
     x, y = pair
     np.testing.assert_array_equal(CELLS[name](x, y), CELLS[name](y, x))
@@ -74,6 +75,7 @@ def test_unchanged_by_layout(name, pair):
 
 @pytest.mark.parametrize("name", CELLS)
 @given(pair=pairs())
+@pytest.mark.slow
 def test_loss_and_gradients_are_finite(name, pair):
     for value in jax.tree.leaves(loss_and_gradients(CELLS[name])(*pair)):
         assert np.isfinite(value).all()

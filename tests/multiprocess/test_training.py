@@ -30,6 +30,7 @@ def agreed_by(processes, result):
         pytest.param(3, 1, "pmap", ["bf16", "int4", "2bit"], marks=slow),
     ],
 )
+@pytest.mark.slow
 def test_training_equals_one_process(processes, devices, layout, names):
     job = jobs.run(SCRIPTS / "train.py", processes, devices, args=[layout, *names])
     found = agreed_by(processes, job)

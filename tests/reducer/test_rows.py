@@ -24,6 +24,7 @@ def test_repeated_rows_add_up_and_padding_is_ignored():
     assert_close((rows + merged).to_dense(), 2 * rows.to_dense())
 
 
+@pytest.mark.slow
 def test_narrow_dtypes_lose_nothing():
     rows = gr.RowTensor(np.uint8([200] * 4), jnp.array([256, 1, 1, 2], jnp.bfloat16), (300,))
     assert rows.to_dense()[200] == rows.coalesce().values[0] == 260
@@ -71,6 +72,7 @@ def test_rows_are_gathered_in_replica_order(mode):
 @pytest.mark.parametrize(
     ("sparse_as_dense", "count", "length"), [(True, 2, 10), ("auto", 4, 16), ("auto", 5, 10)]
 )
+@pytest.mark.slow
 def test_sparse_as_dense(sparse_as_dense, count, length):
     indices = np.random.default_rng(0).integers(0, 11, (4, count))
     values = normal(0, 4, count, 3)

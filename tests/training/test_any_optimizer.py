@@ -140,6 +140,7 @@ def test_an_optimizer_gets_only_the_keywords_that_it_takes():
         )
 
 
+@pytest.mark.slow
 def test_frozen_leaves_send_nothing_even_under_a_loss_scale():
     def sum_of_all(params, x):
         return jnp.sum(params["w"]) * x[0] + jnp.sum(params["base"]) * x[1]

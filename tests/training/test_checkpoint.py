@@ -42,6 +42,7 @@ def residual(state):
         ),
     ],
 )
+@pytest.mark.slow
 def test_resuming_mid_window_continues_bit_for_bit(compression, tmp_path):
     step, state = started(compression=compression, accumulation_steps=2)
     batches = mlp_batches(10)
@@ -52,6 +53,7 @@ def test_resuming_mid_window_continues_bit_for_bit(compression, tmp_path):
     assert_same_bits(train(step, restored, batches[5:])[0], straight)
 
 
+@pytest.mark.slow
 def test_another_replica_count_keeps_the_mean_residual(tmp_path):
     step, state = started(compression="2bit", accumulation_steps=2)
     state, _ = train(step, state, mlp_batches(3))
@@ -125,6 +127,7 @@ def test_a_newer_format_is_refused(tmp_path):
 
 
 @pytest.mark.parametrize(("weight_fn", "replicas"), [(None, 2), (len, 2), (len, 8)])
+@pytest.mark.slow
 def test_resizing_mid_window_keeps_the_gradient(weight_fn, replicas, tmp_path):
     def start(count):
         options = {"weight_fn": weight_fn, "mesh": mesh_of(count)}

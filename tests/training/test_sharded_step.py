@@ -200,6 +200,7 @@ def test_a_compressed_step_sends_no_gradient_in_float32(compression, split, shar
     assert_close(step.params(state), jax.tree.map(lambda x: np.asarray(x) - 1, params), atol=0.1)
 
 
+@pytest.mark.slow
 def test_a_frozen_base_stays_sharded_and_is_evaluated():
     def errors(params, batch, base):
         return block_errors({**base, **params}, batch)

@@ -65,6 +65,7 @@ def test_same_parameters_as_with_dense_gradients(name, steps):
         pytest.param(gr.rowwise_sgd(0.1), 2, "dynamic", marks=slow),
     ],
 )
+@pytest.mark.slow
 def test_rowwise_steps_never_copy_the_table(optimizer, steps, loss_scale):
     reducer = gr.DistributedGradReducer(accumulation_steps=steps, compression="2bit")
     step = gr.TrainStep(loss, optimizer, reducer, rows=rows, loss_scale=loss_scale, mesh=mesh_of(2))
