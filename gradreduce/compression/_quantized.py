@@ -151,15 +151,20 @@ def _inverse(x: Array) -> Array:
 @functools.partial(jax.jit, static_argnums=1)
 @jax.named_scope("encode")
 def _column_sizes(x: Array, bits: int) -> Array:
-    """Each column's mean magnitude, once every row has been brought to the same size."""
+    """Each column's typical size, once every row has been brought to the same size."""
     parts, _, rows, width = x.shape
+    if bits <= 2:
+        # Only over the root mean square is a coarse rounding's error smaller than the column
+        # itself. Over a mean, dying units' heavy tails make the other columns' residuals diverge.
+        weights = _inverse(jnp.abs(x).max(3, keepdims=True))
+        return jnp.sqrt(jnp.square(jnp.abs(x) * weights).mean((0, 2), keepdims=True))
     level = x
     # In a narrow matrix one large column distorts the rows' sizes, which a second round corrects.
     for _ in range(2 if width < 32 else 1):
         weights = _inverse(jnp.abs(level).sum(3, keepdims=True))
         sizes = (jnp.abs(x) * weights).sum((0, 2), keepdims=True) * (width / (parts * rows))
         level = x * _inverse(sizes)
-    if bits > 2 and width >= 32:
+    if width >= 32:
         # A column that is seldom used has a small mean, and its values would become their rows'
         # peaks. So its largest value counts too, up to a bound that spares it from an outlier;
         # but not where one column decides the rows' sizes, which makes the others' largest noise.

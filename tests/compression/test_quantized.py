@@ -63,6 +63,19 @@ def test_an_outlier_arrives_whole_and_spares_its_neighbours(bits, most):
 
 
 @slow
+@pytest.mark.parametrize("name", ["int2", "1bit"])
+def test_the_residual_stays_bounded_while_units_die(name):
+    """A dead unit leaves a residual with heavy tails, which must not swell its neighbours."""
+    grads = normal(0, 2, 60, 64, 256)
+    dying = np.arange(256) % 4 != 0
+    grads[:, 1:, :, dying] = 0
+    grads[:, 0, :, dying] *= np.exp(4 * normal(1, dying.sum(), 2, 64) - 16)
+    _, states, _ = run_steps(Reducer(compression=name), grads)
+    left = states.compressor[""]["residual"]
+    assert np.square(left).sum((2, 3)).max() < 4 * np.square(grads[0, 1]).sum()
+
+
+@slow
 def test_int8_keeps_columns_that_are_seldom_used_or_dwarfed():
     grads = normal(0, 2, 2, 512, 256)
     grads[:, 0] *= np.random.default_rng(0).random((2, 512, 256)) < 1 / np.arange(1, 257)
