@@ -197,7 +197,8 @@ def _scattered(x: Array, beyond: Array | int = 0) -> Array:
     table = jnp.atleast_1d(x)
     nowhere = tuple(jnp.full(2, size + beyond, jnp.int32) for size in table.shape)
     split = explicit_sharding(table)
-    return table.at[nowhere].add(x.dtype.type(0), mode="drop", out_sharding=split).reshape(x.shape)
+    add: Callable[..., Array] = table.at[nowhere].max if x.dtype == bool else table.at[nowhere].add
+    return add(x.dtype.type(0), mode="drop", out_sharding=split).reshape(x.shape)
 
 
 def _waiting(x: Array, after: Array) -> Sequence[Array]:
