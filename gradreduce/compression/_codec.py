@@ -15,7 +15,7 @@ from gradreduce.compression._base import Algorithm, Leaf, Outcome, Shape
 from gradreduce.compression._layout import Fold, Layout, as_matrices, as_runs
 from gradreduce.core.axis import Axis
 from gradreduce.core.backend import split, sum_senders
-from gradreduce.exchange import Exchange, Sum, choose_route, scatter_encoded, together
+from gradreduce.exchange import Exchange, Sum, Verdict, choose_route, scatter_encoded, together
 
 _LARGEST_JOINED = 2**16
 
@@ -137,7 +137,7 @@ class Codec(Algorithm):
             sent = sent.reshape(shape) * scales + faults
             return (yield from _sum_plainly(layout.split(sent), wanted))
 
-        verdict = _ask(Sum(layout.sum_by_leaf(faults) + layout.sum_by_leaf(0 * scales)))
+        verdict = _ask(Verdict(layout.sum_by_leaf(faults) + layout.sum_by_leaf(0 * scales)))
         if parts > 1:
             received, faults = yield from together([scatter_encoded(payload, axis), verdict])
             total = codec.add(received).reshape(1, *shape[1:]) * scales

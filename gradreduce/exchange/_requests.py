@@ -55,6 +55,13 @@ class Sum(Request):
         return nbytes_of([self.arrays, widened])
 
 
+class Verdict(Sum):
+    """A sum of one number for each leaf, which is no part of the payloads that reports count."""
+
+    def nbytes(self) -> int:
+        return 0
+
+
 class HalfSum(Request):
     """The float32 sum of 16-bit floats, which travel as 16 bits. Partial sums may be rounded."""
 

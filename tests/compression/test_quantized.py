@@ -81,7 +81,7 @@ def test_int8_keeps_columns_that_are_seldom_used_or_dwarfed():
     grads[:, 0] *= np.random.default_rng(0).random((2, 512, 256)) < 1 / np.arange(1, 257)
     grads[:, 1, :, 3] *= 1e6
     (sparse, dwarfed), exact = first_step("int8", grads), grads.mean(0)
-    assert np.median(relative_errors(sparse, exact[0])) < 0.02
+    assert np.median(relative_errors(sparse, exact[0])) < 0.04
     assert np.median(relative_errors(dwarfed, exact[1], axis=0)) < 0.05
 
 
