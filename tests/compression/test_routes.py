@@ -87,10 +87,16 @@ def test_only_the_slow_axis_is_compressed_and_it_carries_one_devices_part():
     assert "over 'host'" in str(traffic)
 
     update = on_grid(lambda x: reducer.update(x, reducer.init(x))[0], checked=False)
-    text = update.lower(jnp.zeros((8, 256, 256))).as_text()
-    between_hosts = [x for x in text.splitlines() if "[[0, 2, 4, 6], [1, 3, 5, 7]]" in x]
-    moved = [x for x in between_hosts if "all_to_all" in x or "all_gather" in x]
-    assert moved and not any("f32" in x for x in moved)
+    moved = list(moved_between_hosts(update.trace(jnp.zeros((8, 256, 256))).jaxpr))
+    assert moved and "float32" not in moved
+
+
+def moved_between_hosts(jaxpr):
+    for equation in jaxpr.eqns:
+        if "host" in equation.params.get("axis_name", ()) and equation.invars:
+            yield equation.invars[0].aval.dtype.name
+        if "jaxpr" in equation.params:
+            yield from moved_between_hosts(equation.params["jaxpr"])
 
 
 @pytest.mark.parametrize(
