@@ -8,6 +8,7 @@ from pathlib import Path
 import api_reference
 import jobs
 import pytest
+from frameworks import nnx_or_skip
 
 ROOT = Path(__file__).parents[1]
 README = ROOT / "README.md"
@@ -66,6 +67,8 @@ def test_code_runs(page, devices, tmp_path):
     script = tmp_path / f"{page.name}.py"
     script.write_text(script_of(page.read_text(encoding="utf-8")), encoding="utf-8")
     environment = {"JAX_NUM_CPU_DEVICES": devices}
+    if "import nnx" in script.read_text(encoding="utf-8"):
+        nnx_or_skip()
     with jobs.Process([sys.executable, script], environment, cwd=tmp_path) as process:
         result = process.wait()
     assert result.status == 0, result

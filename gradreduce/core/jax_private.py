@@ -1,7 +1,13 @@
-"""Every use of private JAX API in gradreduce."""
+"""Every use of private JAX API in gradreduce.
+
+Each function imports the names that it needs when it is called. A JAX release that moves one then
+breaks only the feature that uses it, and not `import gradreduce`.
+"""
 
 import contextlib
 import datetime
+import importlib
+import operator
 import sys
 import traceback
 from collections.abc import Callable, Iterator
@@ -9,46 +15,63 @@ from types import FrameType, FunctionType, SimpleNamespace
 from typing import Any
 
 import jax
-from jax._src import cloud_tpu_init, compiler, distributed, xla_bridge
-from jax._src.interpreters.batching import BatchTracer
-from jax._src.interpreters.partial_eval import DynamicJaxprTracer
-from jaxlib import _jax
+
+_JOBS = "Running a job of several processes"
+
+
+def _imported(module: str, name: str, feature: str) -> Any:
+    """`name`, which may be dotted, from a private module that `feature` depends on."""
+    try:
+        return operator.attrgetter(name)(importlib.import_module(module))
+    except (ImportError, AttributeError) as error:
+        raise ImportError(
+            f"{feature} needs {module}.{name}, which JAX {jax.__version__} does not have. "
+            f"Upgrade gradreduce, or install an earlier JAX."
+        ) from error
+
+
+def _job_state(name: str) -> Any:
+    """A field of the object in which `jax.distributed` keeps its state."""
+    return _imported("jax._src.distributed", f"global_state.{name}", _JOBS)
 
 
 def process_id_and_count() -> tuple[int, int]:
     """Like `jax.process_index` and `jax.process_count`, but starts no backend."""
-    return distributed.global_state.process_id, distributed.global_state.num_processes
+    return _job_state("process_id"), _job_state("num_processes")
 
 
 def coordinator_address() -> str:
     """The "host:port" that `jax.distributed.initialize` was given or found."""
-    return str(distributed.global_state.coordinator_address)
+    return str(_job_state("coordinator_address"))
 
 
 def will_run_on_tpu() -> bool:
     """Whether this machine has TPU chips and JAX may use them. It starts no backend."""
     platforms = jax.config.values["jax_platforms"] or "tpu"
-    return cloud_tpu_init.running_in_cloud_tpu_vm and platforms.startswith("tpu")
+    return platforms.startswith("tpu") and bool(
+        _imported("jax._src.cloud_tpu_init", "running_in_cloud_tpu_vm", _JOBS)
+    )
 
 
 def backend_has_started() -> bool:
     """Whether a device has been used, after which a process can no longer join a job."""
-    return xla_bridge.backends_are_initialized()
+    return bool(_imported("jax._src.xla_bridge", "backends_are_initialized", _JOBS)())
 
 
 @contextlib.contextmanager
 def uncompressed_store() -> Iterator[None]:
     """Keeps `jax.distributed.initialize` from turning on gzip, which is slow on array data."""
-    make_client = _jax.get_distributed_runtime_client
+    make_client = _imported("jaxlib._jax", "get_distributed_runtime_client", _JOBS)
+    module: Any = sys.modules["jaxlib._jax"]
 
     def make_uncompressed_client(*args: Any, **options: Any) -> Any:
         return make_client(*args, **{**options, "use_compression": False})
 
-    _jax.get_distributed_runtime_client = make_uncompressed_client
+    module.get_distributed_runtime_client = make_uncompressed_client
     try:
         yield
     finally:
-        _jax.get_distributed_runtime_client = make_client
+        module.get_distributed_runtime_client = make_client
 
 
 def bind_gloo(interface: str | None, address: str | None, around: Callable[[], Any]) -> None:
@@ -60,13 +83,16 @@ def bind_gloo(interface: str | None, address: str | None, around: Callable[[], A
     if jax.config.values["jax_cpu_collectives_implementation"] != "gloo":
         return
     where = {"interface": interface} if interface else {"hostname": address}
+    make_collectives = _imported("jaxlib._jax", "make_gloo_tcp_collectives", _JOBS)
+    make_cpu_client = _imported("jax._src.xla_bridge", "make_cpu_client", _JOBS)
+    register = _imported("jax._src.xla_bridge", "register_backend_factory", _JOBS)
 
     def make_backend() -> Any:
         with around():
-            collectives = _jax.make_gloo_tcp_collectives(_client(), **where)
-        return xla_bridge.make_cpu_client(collectives)
+            collectives = make_collectives(_client(), **where)
+        return make_cpu_client(collectives)
 
-    xla_bridge.register_backend_factory("cpu", make_backend, priority=0, fail_quietly=False)
+    register("cpu", make_backend, priority=0, fail_quietly=False)
 
 
 def cache_compilations_on_every_rank() -> None:
@@ -74,7 +100,8 @@ def cache_compilations_on_every_rank() -> None:
 
     That serves accelerators. On the CPU each process has keys of its own, and would never hit.
     """
-    write = compiler._cache_write
+    write = _imported("jax._src.compiler", "_cache_write", _JOBS)
+    compiler: Any = sys.modules["jax._src.compiler"]
     as_first = SimpleNamespace(global_state=SimpleNamespace(process_id=0))
     scope = {**write.__globals__, "distributed": as_first}
     compiler._cache_write = FunctionType(write.__code__, scope, argdefs=write.__defaults__)
@@ -82,7 +109,7 @@ def cache_compilations_on_every_rank() -> None:
 
 def _client() -> Any:
     # Looked up on each use: a reference held here would outlive `jax.distributed.shutdown`.
-    client = distributed.global_state.client
+    client = _job_state("client")
     if client is None:
         raise RuntimeError("This process has left its job: jax.distributed.shutdown() was called.")
     return client
@@ -122,9 +149,10 @@ def store_delete(directory: str) -> None:
 
 def intercept_preemption_queries(has_notice: Callable[[], bool]) -> None:
     """Calls `has_notice` whenever JAX's pre-emption service is asked, and passes a notice on."""
-    service = distributed.global_state.preemption_sync_manager
+    service = _job_state("preemption_sync_manager")
     if service is not None:
-        distributed.global_state.preemption_sync_manager = _Intercepted(service, has_notice)
+        state = _imported("jax._src.distributed", "global_state", _JOBS)
+        state.preemption_sync_manager = _Intercepted(service, has_notice)
 
 
 class _Intercepted:
@@ -143,7 +171,7 @@ class _Intercepted:
 
 def is_jitted(function: object) -> bool:
     """Whether `function` came from `jax.jit`."""
-    return isinstance(function, _jax.PjitFunction)
+    return isinstance(function, _imported("jaxlib._jax", "PjitFunction", _JOBS))
 
 
 def runs_a_program(frame: FrameType) -> bool:
@@ -164,8 +192,11 @@ def traced_origin(x: Any) -> tuple[Any, Any]:
 
     Both are None where nothing is being traced.
     """
-    while isinstance(x, BatchTracer):
+    feature = "Reading the program that is being traced"
+    batched = _imported("jax._src.interpreters.batching", "BatchTracer", feature)
+    staged = _imported("jax._src.interpreters.partial_eval", "DynamicJaxprTracer", feature)
+    while isinstance(x, batched):
         x = x.val
-    if not isinstance(x, DynamicJaxprTracer):
+    if not isinstance(x, staged):
         return None, None
     return x.val, x._trace.frame.get_eqns

@@ -1,5 +1,6 @@
 """Finds the order in which the backward pass yields the gradients."""
 
+import warnings
 from collections.abc import Sequence
 from typing import Any
 
@@ -14,7 +15,12 @@ def backward_order(leaves: Sequence[Any]) -> list[int]:
 
     A tree's own order says little, as dicts sort their keys. Ties go to the later leaf.
     """
-    origins = [traced_origin(jax.tree.leaves(leaf)[-1]) for leaf in leaves]
+    try:
+        origins = [traced_origin(jax.tree.leaves(leaf)[-1]) for leaf in leaves]
+    except ImportError as error:
+        # The order only lets transfers overlap with the backward pass. No result depends on it.
+        warnings.warn(f"{error} Gradients are sent in the order of their tree.", stacklevel=2)
+        origins = [(None, None)] * len(leaves)
     depths: dict[Var, int] = {}
     for equations in {equations for _, equations in origins if equations is not None}:
         _measure(equations(), depths)

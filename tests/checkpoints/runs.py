@@ -10,6 +10,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
+from frameworks import nnx_or_skip
 from replicas import devices, mesh_of
 from user_compressors import RoundingWithResidual
 
@@ -94,8 +95,7 @@ def frozen(replicas=REPLICAS):
 
 def nnx_optimizer(replicas=REPLICAS):
     """A model with dropout and its `nnx.Optimizer`, in a pmapped step of the user's own."""
-    from flax import nnx
-
+    nnx = nnx_or_skip()
     rngs = nnx.Rngs(0)
     model = nnx.Sequential(
         nnx.Dropout(0.5, rngs=rngs), nnx.Linear(8, 1, kernel_init=nnx.initializers.zeros, rngs=rngs)

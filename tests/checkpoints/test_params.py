@@ -9,6 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 import pytest
+from frameworks import nnx_or_skip
 from replicas import assert_same_bits, normal, several_devices
 
 import gradreduce as gr
@@ -68,8 +69,7 @@ def test_an_equinox_model_takes_its_class_from_like(tmp_path):
 
 
 def test_nnx_parameters_are_a_pure_dict_or_a_state(tmp_path):
-    from flax import nnx
-
+    nnx = nnx_or_skip()
     saved, like = (nnx.state(nnx.Sequential(nnx.Linear(2, 2, rngs=nnx.Rngs(x)))) for x in (0, 1))
     save(tmp_path, saved)
     assert_same_bits(gr.restore_params(tmp_path), nnx.to_pure_dict(saved))

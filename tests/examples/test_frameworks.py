@@ -8,6 +8,7 @@ import jax
 import numpy as np
 import optax
 import pytest
+from frameworks import nnx_or_skip
 
 pytestmark = pytest.mark.slow
 both_ways = pytest.mark.parametrize("way", ["with_wrap", "with_train_step"])
@@ -55,7 +56,7 @@ def assert_trained_alike(actual, expected, first):
 
 @both_ways
 def test_nnx(way):
-    nnx, script = example("flax.nnx"), example("flax_nnx")
+    nnx, script = nnx_or_skip(), example("flax_nnx")
     model = script.Classifier(nnx.Rngs(0))
     graphdef, *first = nnx.split(model, nnx.Param, nnx.BatchStat)
 
@@ -107,6 +108,8 @@ def test_equinox(way):
 
 @pytest.mark.parametrize("name", ["flax_nnx", "flax_linen", "equinox_model"])
 def test_the_example_learns(name, capsys):
+    if name == "flax_nnx":
+        nnx_or_skip()
     example(name).main([])
     output = capsys.readouterr().out
     accuracies = dict(re.findall(r"(\S+): ([\d.]+)% of held-out", output))

@@ -5,6 +5,7 @@ import re
 import jax
 import numpy as np
 import pytest
+from frameworks import nnx_or_skip
 from jax.sharding import PartitionSpec as P
 from models import grid_of
 from replicas import several_devices
@@ -14,6 +15,7 @@ pytestmark = [pytest.mark.slow, several_devices]
 
 @pytest.mark.parametrize("name", ["with_nnx", "with_linen", "with_equinox"])
 def test_three_lines_turn_a_plain_step_into_a_compressed_one(name):
+    nnx_or_skip()  # The example imports all three frameworks.
     example = importlib.import_module("jit_with_a_mesh")
     source = inspect.getsource(getattr(example, name))
     plain, added = re.subn(r".*  # \+\n", "", re.sub(r"# (\w+, grads = )", r"\1", source))

@@ -3,13 +3,14 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 import pytest
-from flax import nnx
+from frameworks import nnx_or_skip
 from models import grid_of
 from replicas import agreed, assert_close, normal, several_devices
 
 import gradreduce as gr
 
 pytestmark = several_devices
+nnx = nnx_or_skip()
 
 
 def test_dropout_differs_by_replica_and_step_and_replica_0_is_as_on_one_device():

@@ -3,6 +3,7 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 import pytest
+from frameworks import nnx_or_skip
 from jax.sharding import PartitionSpec as P
 from models import mlp_batches, mlp_loss, mlp_params, train_on_one_device
 from replicas import MODES, agreed, assert_close, mesh_of, run
@@ -118,7 +119,7 @@ def test_an_optimizer_may_mix_leaves_through_a_collective(mode):
 
 
 def test_nnx_optimizer_carries_the_reducers_state():
-    nnx = pytest.importorskip("flax.nnx")
+    nnx = nnx_or_skip()
     model = nnx.Linear(1, 1, use_bias=False, kernel_init=nnx.initializers.zeros, rngs=nnx.Rngs(0))
     reducer = Reducer(compression="2bit", accumulation_steps=2)
     optimizer = nnx.Optimizer(model, gr.DistributedOptimizer(optax.sgd(1), reducer), wrt=nnx.Param)
