@@ -13,9 +13,9 @@ from gradreduce.checkpoint import _resizing
 from gradreduce.checkpoint._leaves import Leaf, data_type, leaves_of, paths_of
 from gradreduce.checkpoint._stored import Box, Entry, Stored, shape_of
 from gradreduce.core.dtypes import is_key
-from gradreduce.core.placement import nodes
+from gradreduce.core.placement import nodes, note_as_sharded
 from gradreduce.core.varying import Tree
-from gradreduce.training._replica_step import TrainState
+from gradreduce.training._state import TrainState
 
 Fill = Callable[[Box, NDArray[Any]], None]
 
@@ -90,6 +90,8 @@ def built(
         array = jax.make_array_from_single_device_arrays(
             shape, leaf.sharding, parts, dtype=element.dtype
         )
+    if leaf.placement is not None and not leaf.declares_rows:
+        note_as_sharded(array)
     return jax.random.wrap_key_data(array, dtype=leaf.dtype) if is_key(leaf.dtype) else array
 
 

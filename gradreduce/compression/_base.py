@@ -46,6 +46,11 @@ class Algorithm(ABC):  # noqa: B024
         """Whether it can be given any part of a leaf, with that part of the residual."""
         return False
 
+    @property
+    def _rounds_each_value(self) -> bool:
+        """Whether a leaf may be sent one slice at a time, as no value affects another's code."""
+        return False
+
     def _applies_to(self, shape: Shape) -> bool:
         """Whether a leaf is worth compressing. Others are summed exactly and have no state."""
         return True

@@ -57,6 +57,10 @@ class Half(Compressor, Algorithm):
     def _takes_parts(self) -> bool:
         return True
 
+    @property
+    def _rounds_each_value(self) -> bool:
+        return True
+
     def _sum_leaves(self, leaves: list[Leaf], axis: Axis) -> Exchange[list[Outcome]]:
         [leaf] = leaves
         if leaf.split is None:

@@ -1,8 +1,12 @@
 """Naming leaves by their place in a tree."""
 
-from typing import Any
+from collections.abc import Callable
+from typing import Any, TypeAlias
 
 import jax
+
+# Arrays in nested containers, whose structure Python's types cannot express.
+PyTree: TypeAlias = Any
 
 
 class LeafPath(tuple[Any, ...]):
@@ -21,3 +25,8 @@ def plain_keys(path: tuple[Any, ...]) -> tuple[str, ...]:
 
 def shown(path: tuple[Any, ...], root: str = "grads") -> str:
     return root + jax.tree_util.keystr(path)
+
+
+def by_path(tree: PyTree, is_leaf: Callable[[Any], bool] | None = None) -> dict[str, Any]:
+    """The leaves of `tree`, keyed by their paths as text, such as "['layer'].weight"."""
+    return {jax.tree_util.keystr(path): x for path, x in jax.tree.leaves_with_path(tree, is_leaf)}

@@ -2,6 +2,7 @@
 
 import enum
 import functools
+import weakref
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any
@@ -46,6 +47,20 @@ def placements(tree: Any) -> dict[str, Placement]:
         for prefix, node in nodes(tree, declares)
         for path, placement in jax.tree.leaves_with_path(declare(node))
     }
+
+
+# Four values split over four replicas look just like one value for each. Once an array has been
+# taken out of its state, only this record tells `gr.unreplicate` which it is.
+_sharded_arrays: weakref.WeakValueDictionary[int, jax.Array] = weakref.WeakValueDictionary()
+
+
+def note_as_sharded(x: jax.Array) -> None:
+    """Records, for as long as `x` lives, that it has no replica axis."""
+    _sharded_arrays[id(x)] = x
+
+
+def is_noted_as_sharded(x: object) -> bool:
+    return id(x) in _sharded_arrays
 
 
 def nodes(tree: Any, is_wanted: Callable[[Any], bool]) -> Iterator[tuple[str, Any]]:

@@ -8,6 +8,8 @@ from gradreduce.reducer._steps import (
     keeps_state,
     ready_order,
     reduce_window,
+    sent_exactly,
+    slice_reducers,
     treatments,
 )
 from gradreduce.reducer._traffic import Traffic
@@ -24,7 +26,9 @@ __all__ = [
     "keeps_state",
     "ready_order",
     "reduce_window",
+    "sent_exactly",
     "share",
+    "slice_reducers",
     "starts_window",
     "treatments",
     "weighted",

@@ -7,6 +7,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
+from gradreduce.compression._registry import Compression
 from gradreduce.core.axis import Axis
 from gradreduce.core.row_tensor import cleared, is_rows
 from gradreduce.exchange import backward_order
@@ -20,6 +21,22 @@ def treatments(reducer: DistributedGradReducer, tree: Any) -> dict[str, str | No
     """How each numeric leaf is sent, by its path. None marks one that stays local."""
     rules = reducer._plan(tree).rules
     return {rule.key: repr(rule.algorithm) if rule.is_shared else None for rule in rules}
+
+
+def sent_exactly(reducer: DistributedGradReducer, tree: Any) -> frozenset[str]:
+    """The paths of the dense leaves that are summed over the replicas without compression."""
+    shared = (x for x in reducer._plan(tree).rules if x.is_shared and not x.is_sparse)
+    return frozenset(rule.key for rule in shared if rule.algorithm is Compression.none)
+
+
+def slice_reducers(reducer: DistributedGradReducer, tree: Any) -> dict[str, DistributedGradReducer]:
+    """By path, a reducer for any slice of a leaf, where its compressor rounds each value alone."""
+    plain = dataclasses.replace(reducer, allreduce_filter=None, ps_parameters=None)
+    return {
+        rule.key: dataclasses.replace(plain, compression=rule.algorithm)
+        for rule in reducer._plan(tree).rules
+        if rule.algorithm._rounds_each_value and not rule.is_sparse
+    }
 
 
 def keeps_state(reducer: DistributedGradReducer, tree: Any) -> bool:

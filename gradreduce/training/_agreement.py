@@ -9,9 +9,10 @@ import jax
 import numpy as np
 
 from gradreduce import cluster
-from gradreduce.core.paths import shown
+from gradreduce.core.paths import PyTree, by_path, shown
 from gradreduce.reducer import DistributedGradReducer, treatments
-from gradreduce.training._replicas import Replicas, local_rows
+from gradreduce.training._mesh import ReplicaMesh
+from gradreduce.training._replicas import to_host
 
 # These may be functions, so they are compared by their effect on each leaf.
 _PER_LEAF_OPTIONS = ("allreduce_filter", "ps_parameters", "compression")
@@ -55,24 +56,28 @@ def check_agreement(
                 )
 
 
-def check_same_examples(parts: Any, replicas: Replicas) -> None:
+def check_same_examples(parts: PyTree, grid: ReplicaMesh) -> None:
     """Where a replica spans processes, raises unless they fed it the same examples."""
-    if replicas.mesh is None or not replicas.grid.model_names:
+    if not grid.model_names:
         return
-    rows = [local_rows(x) for x in jax.tree.leaves(parts)]
-    own = {
-        row: hashlib.sha256(b"".join(x[row].tobytes() for x in rows)).hexdigest()
-        for row in replicas.own_rows
-    }
+    own = [
+        (
+            f"{path} {shard.index}",
+            shard.index[0].start or 0,
+            hashlib.sha256(to_host(shard.data).tobytes()).hexdigest(),
+        )
+        for path, x in by_path(parts).items()
+        for shard in x.addressable_shards
+    ]
     seen: dict[str, tuple[int, str]] = {}
     for rank, text in enumerate(cluster.allgather_text(json.dumps(own), "check_agreement(batch)")):
-        for row, digest in json.loads(text).items():
-            first, expected = seen.setdefault(row, (rank, digest))
+        for place, row, digest in json.loads(text):
+            first, expected = seen.setdefault(place, (rank, digest))
             if digest != expected:
                 raise ValueError(
                     f"Ranks {first} and {rank} both hold part of replica {row}, but gave it "
                     f"different examples. Give them the same batch, or lay out the mesh so that "
-                    f"its axes {replicas.grid.model_names} stay within a process."
+                    f"its axes {grid.model_names} stay within a process."
                 )
 
 

@@ -10,31 +10,48 @@ import numpy as np
 from jax import Array
 
 from gradreduce import cluster
-from gradreduce.core.axis import Axis, AxisName
+from gradreduce.core.axis import Axis
 from gradreduce.core.dtypes import is_key, widen
-from gradreduce.training._partition import Frozen, by_path, call_with_shared, combine, map_by_path
-from gradreduce.training._replica_step import TrainState
-from gradreduce.training._replicas import check_batch_leaf, dtype_of, own_examples
+from gradreduce.core.paths import PyTree, by_path
+from gradreduce.training._feeding import check_batch_leaf, own_examples
+from gradreduce.training._layout import StoredState
+from gradreduce.training._mapping import map_replicas
+from gradreduce.training._partition import Frozen, call_with_shared, combine, map_by_path
+from gradreduce.training._replicas import dtype_of
+from gradreduce.training._state import TrainState
 
 
-def sums_of(
-    fn: Callable[..., Any], axis_name: AxisName, state: TrainState, padded: Any, shared: Frozen
-) -> tuple[Array, Any]:
-    """One replica's count of real examples, and the sums of their values."""
-    batch, is_real = padded
-    params = combine(state.params, state.frozen)
-    values = call_with_shared(fn, params, batch, shared=shared, axis=Axis.bind(axis_name))
+def batch_sums(
+    fn: Callable[..., PyTree],
+    stored: StoredState,
+    splits: tuple[PyTree, PyTree],
+    state: TrainState,
+    padded: PyTree,
+    shared: Frozen,
+) -> tuple[Array, PyTree]:
+    """The count of real examples in a padded batch, and the sums of their values. Runs under jit."""
 
-    def summed(path: str, x: Any) -> Array:
-        if jnp.shape(x)[:1] != is_real.shape:
-            raise TypeError(
-                f"fn must give one value for each example, so that padding can be left out, but "
-                f"for {len(is_real)} examples {path} has shape {jnp.shape(x)}. Take no mean."
-            )
-        x = widen(x) if jnp.issubdtype(x.dtype, jnp.inexact) else x.astype(float)
-        return jnp.where(jnp.expand_dims(is_real, range(1, x.ndim)), x, 0).sum(0)
+    def one_replica(model: PyTree, padded: PyTree, shared: Frozen) -> tuple[Array, PyTree]:
+        (batch, is_real), axis = padded, Axis.bind(stored.grid.names)
+        values = call_with_shared(fn, combine(*model), batch, shared=shared, axis=axis)
 
-    return is_real.sum(), map_by_path(summed, values, "its result")
+        def summed(path: str, x: Array) -> Array:
+            if jnp.shape(x)[:1] != is_real.shape:
+                raise TypeError(
+                    f"fn must give one value for each example, so that padding can be left out, "
+                    f"but for {len(is_real)} examples {path} has shape {jnp.shape(x)}. Take no mean."
+                )
+            x = widen(x) if jnp.issubdtype(x.dtype, jnp.inexact) else x.astype(float)
+            return jnp.where(jnp.expand_dims(is_real, range(1, x.ndim)), x, 0).sum(0)
+
+        return is_real.sum(), map_by_path(summed, values, "its result")
+
+    own = stored.splits(state)
+    args = (state.params, state.frozen), padded, shared
+    counts, sums, _ = map_replicas(
+        stored.grid, one_replica, args, ((own.params, own.frozen), *splits)
+    )
+    return counts.sum(), jax.tree.map(lambda x: x.sum(0), sums)
 
 
 def mean_over(

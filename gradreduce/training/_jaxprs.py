@@ -1,89 +1,152 @@
-"""Reading jaxprs for what depends on what, and for the collectives on the way."""
+"""Reading a jaxpr: the equations that it holds, and which values depend on which inputs."""
 
 from collections.abc import Hashable, Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 from jax.extend import core
+from jax.extend.core import JaxprEqn
+from jax.interpreters import batching
 
 from gradreduce.core.axis import axis_names
 
-Marks = frozenset[Hashable]
+# A Jaxpr or a ClosedJaxpr. Which of them an equation holds depends on the version of JAX.
+AnyJaxpr = Any
+# The labels of the inputs that a value depends on.
+Labels = frozenset[Hashable]
 
-UNMARKED: Marks = frozenset()
+NO_LABELS: Labels = frozenset()
 
-_GIVE_ALL_THE_SAME = ("psum", "pmax", "pmin", "all_gather")
-_COLLECTIVES = (*_GIVE_ALL_THE_SAME, "all_to_all", "reduce_scatter", "ppermute")
+_CALLS = ("jit", "remat", "checkpoint", "closed_call", "custom_jvp_call", "custom_vjp_call")
+_SAME_RESULT_EVERYWHERE = ("psum", "pmax", "pmin", "all_gather")
+_COLLECTIVES = (*_SAME_RESULT_EVERYWHERE, "all_to_all", "reduce_scatter", "ppermute")
+# These have a rule for vmap, but it raises for some operands or cannot be split over devices.
+_LIMITED_UNDER_VMAP = ("ragged_", "io_callback")
 
 
 class Collective(NamedTuple):
-    axes: Marks
+    axes: Labels
     scope: str  # the named scopes around it
-    marks: Marks  # what reaches it
+    labels: Labels  # of its operands
 
 
-class Spreading:
-    """Carries marks from a jaxpr's inputs to all that depends on them.
+class Dependencies:
+    """Follows labels from a jaxpr's inputs to every value that may depend on them.
 
-    A mark that is the name of an axis means "differs along it", and ends at a sum over that axis.
-    In a loop, every input is taken to reach every output.
+    It may find a dependency where there is none, but never misses one. Each result of a loop is
+    taken to depend on each operand, and each operation with a side effect, such as reading a
+    `jax.Ref`, on all such operations before it.
+
+    A label that is the name of an axis means "differs along that axis", so a sum over it ends there.
     """
 
     def __init__(self) -> None:
-        self.found: list[Collective] = []
+        self.collectives: list[Collective] = []
+        self.in_side_effects = NO_LABELS
 
-    def __call__(self, traced: Any, inputs: Sequence[Marks], scope: str = "") -> list[Marks]:
-        """The marks of the outputs. `inputs` are those of the last inputs, constants included."""
+    def of_outputs(
+        self, traced: AnyJaxpr, inputs: Sequence[Labels], scope: str = ""
+    ) -> list[Labels]:
+        """`inputs` has the labels of the last inputs, among which the constants count first."""
         jaxpr = getattr(traced, "jaxpr", traced)
         variables = [*jaxpr.constvars, *jaxpr.invars]
-        marks = dict(zip(reversed(variables), reversed(inputs), strict=False))
-        self.along(jaxpr.eqns, marks, scope)
-        return marks_of(jaxpr.outvars, marks)
+        labels = dict(zip(reversed(variables), reversed(inputs), strict=False))
+        self.follow(jaxpr.eqns, labels, scope)
+        return labels_of(jaxpr.outvars, labels)
 
-    def along(self, equations: Iterable[Any], marks: dict[Any, Marks], outer: str = "") -> None:
+    def follow(self, equations: Iterable[JaxprEqn], labels: dict[Any, Labels], outer: str) -> None:
+        """Adds the labels of each equation's results to `labels`."""
         for equation in equations:
-            inputs = marks_of(equation.invars, marks)
+            inputs = labels_of(equation.invars, labels)
             scope = f"{outer}/{equation.source_info.name_stack}"
-            if equation.primitive.name == "cond":
-                branches = [self(x, inputs[1:], scope) for x in equation.params["branches"]]
+            if equation.primitive.name == "cond" and not _has_side_effects(equation):
+                branches = [
+                    self.of_outputs(branch, inputs[1:], scope)
+                    for branch in equation.params["branches"]
+                ]
                 results = [inputs[0].union(*each) for each in zip(*branches, strict=True)]
             elif (body := called(equation)) is not None:
-                results = self(body, inputs, scope)
+                results = self.of_outputs(body, inputs, scope)
             else:
-                mixed = self.through(equation, UNMARKED.union(*inputs), scope)
-                results = [mixed] * len(equation.outvars)
-            marks.update(zip(equation.outvars, results, strict=True))
+                joined = self.through(equation, NO_LABELS.union(*inputs), scope)
+                results = [joined] * len(equation.outvars)
+            labels.update(zip(equation.outvars, results, strict=True))
 
-    def through(self, equation: Any, marks: Marks, scope: str) -> Marks:
-        self.found += [Collective(*each, marks) for each in collectives(equation, scope)]
-        is_sum = equation.primitive.name.startswith(_GIVE_ALL_THE_SAME)
-        return (
-            marks - _axes(equation)
-            if is_sum and not equation.params.get("axis_index_groups")
-            else marks
-        )
-
-
-def marks_of(atoms: Iterable[Any], marks: dict[Any, Marks]) -> list[Marks]:
-    return [marks.get(x, UNMARKED) if isinstance(x, core.Var) else UNMARKED for x in atoms]
+    def through(self, equation: JaxprEqn, labels: Labels, scope: str) -> Labels:
+        """The labels of the results of an equation that is not looked into."""
+        if _has_side_effects(equation):
+            labels = self.in_side_effects = self.in_side_effects | labels
+        self.collectives += [Collective(*each, labels) for each in collectives(equation, scope)]
+        is_equal_everywhere = equation.primitive.name.startswith(_SAME_RESULT_EVERYWHERE)
+        if is_equal_everywhere and not equation.params.get("axis_index_groups"):
+            return labels - _axes(equation)
+        return labels
 
 
-def called(equation: Any) -> Any:
+def labels_of(atoms: Iterable[Any], labels: dict[Any, Labels]) -> list[Labels]:
+    return [labels.get(x, NO_LABELS) if isinstance(x, core.Var) else NO_LABELS for x in atoms]
+
+
+def called(equation: JaxprEqn) -> AnyJaxpr | None:
     """The body of an equation that merely calls it, or else None."""
-    calls = ("jit", "remat", "checkpoint", "closed_call", "custom_jvp_call", "custom_vjp_call")
-    if not equation.primitive.name.startswith(calls):
+    if not equation.primitive.name.startswith(_CALLS):
         return None
     return equation.params.get("jaxpr", equation.params.get("call_jaxpr"))
 
 
-def collectives(equation: Any, scope: str = "") -> Iterator[tuple[Marks, str]]:
+def all_equations(equations: Iterable[JaxprEqn], skipping: str = "") -> Iterator[JaxprEqn]:
+    """These equations and all within them, except within the primitive named `skipping`."""
+    for equation in equations:
+        yield equation
+        if equation.primitive.name != skipping:
+            for body in core.jaxprs_in_params(equation.params):
+                yield from all_equations(body.eqns, skipping)
+
+
+def collectives(equation: JaxprEqn, scope: str = "") -> Iterator[tuple[Labels, str]]:
     """The axes and the scope of each collective in an equation, at any depth."""
     if equation.primitive.name.startswith(_COLLECTIVES) and _axes(equation):
         yield _axes(equation), scope
-    for jaxpr in core.jaxprs_in_params(equation.params):
-        for inner in jaxpr.eqns:
+    for body in core.jaxprs_in_params(equation.params):
+        for inner in body.eqns:
             yield from collectives(inner, f"{scope}/{inner.source_info.name_stack}")
 
 
-def _axes(equation: Any) -> Marks:
+def mapped_axes(equations: Iterable[JaxprEqn]) -> Labels:
+    """The axes that these equations' collectives and `axis_index` calls name."""
+    return NO_LABELS.union(
+        *(_axes(x) for x in equations if x.primitive.name.startswith((*_COLLECTIVES, "axis_index")))
+    )
+
+
+def has_shard_map(jaxpr: AnyJaxpr) -> bool:
+    return any(x.primitive.name == "shard_map" for x in all_equations(jaxpr.eqns))
+
+
+def obstacle_to_vmap(jaxpr: AnyJaxpr) -> str | None:
+    """The first operation that `jax.vmap` is not sure to run, or None if there is none."""
+    for equation in all_equations(jaxpr.eqns):
+        name, params = equation.primitive.name, equation.params
+        if params.get("axis_index_groups"):
+            return f"{name} with axis_index_groups"
+        if "vmap_method" in params and params["vmap_method"] is None:
+            return f"{name} without a vmap_method"
+        if name == "shard_map":
+            outer = mapped_axes(all_equations([equation])) - params["newly_manual_axes"]
+            if outer or has_shard_map(params["jaxpr"]):
+                return "a shard_map that holds another, or a collective over the replicas"
+        is_call = name == "shard_map" or called(equation) is not None
+        has_rule = is_call or equation.primitive in batching.fancy_primitive_batchers
+        uses_refs = any(hasattr(x.aval, "inner_aval") for x in equation.outvars)
+        if not has_rule or uses_refs or name.startswith(_LIMITED_UNDER_VMAP):
+            return name
+    return None
+
+
+def _has_side_effects(equation: JaxprEqn) -> bool:
+    # JAX records the use of a mapped axis as an effect too.
+    return any(type(effect).__name__ != "NamedAxisEffect" for effect in equation.effects)
+
+
+def _axes(equation: JaxprEqn) -> Labels:
     names = equation.params.get("axes", equation.params.get("axis_name"))
-    return UNMARKED if names == () else frozenset(axis_names(names))
+    return NO_LABELS if names == () else frozenset(axis_names(names))

@@ -14,7 +14,7 @@ from gradreduce.core.varying import cond_or_idle, sharded_like
 from gradreduce.reducer import DistributedGradReducer, ReducerState, reduce_window
 from gradreduce.sparse import RowwiseTransformation
 from gradreduce.training._gradient import refuse_overwritten, refuse_reduced
-from gradreduce.training._partition import by_path, without
+from gradreduce.training._partition import without
 from gradreduce.training._traits import Traits, given_traits, run_optimizer, stepped_part
 
 # As the extra argument `grad`, stands for the reduced gradient.
@@ -68,7 +68,7 @@ def DistributedOptimizer(
         # Not in init, which does not know the keywords that the optimizer needs.
         traits = given_traits(optimizer, chosen, grads, state.inner, params, extra)
         refuse_overwritten(grads, traits.frozen)
-        refuse_reduced(by_path(without(grads, traits.frozen | traits.local), is_rows), axis)
+        refuse_reduced(without(grads, traits.frozen | traits.local), axis)
         if chosen.accumulation_steps > 1:
             grads = densify(grads)  # init saw the parameters, so the buffers are dense
         sent = without(grads, unsent(traits, state.reducer))

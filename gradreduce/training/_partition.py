@@ -11,7 +11,7 @@ import numpy as np
 from jax import Array
 
 from gradreduce.core.axis import Axis
-from gradreduce.core.paths import shown
+from gradreduce.core.paths import by_path, shown
 from gradreduce.core.row_tensor import is_rows
 from gradreduce.reducer import DistributedGradReducer
 
@@ -25,10 +25,6 @@ class Frozen:
     structure: Any = field(metadata={"static": True})
     array_places: tuple[tuple[int, str], ...] = field(metadata={"static": True})
     objects: tuple[tuple[int, Any], ...] = field(metadata={"static": True})
-
-
-def by_path(tree: Any, is_leaf: Any = None) -> dict[str, Any]:
-    return {jax.tree_util.keystr(path): x for path, x in jax.tree.leaves_with_path(tree, is_leaf)}
 
 
 def map_by_path(function: Any, tree: Any, prefix: str = "", is_leaf: Any = is_rows) -> Any:

@@ -1,44 +1,26 @@
-"""The three stages of a training step: a replica's gradient, the exchange, and the update."""
+"""A training step as one pure function of the stored state: gradient, exchange, update."""
 
 import functools
-from collections.abc import Callable, Collection
+from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jax import Array
+from jax.sharding import PartitionSpec as P
 
 from gradreduce.core.axis import Axis
-from gradreduce.core.dtypes import widen
-from gradreduce.core.placement import Held, Placement, declare
-from gradreduce.core.row_tensor import is_rows, map_values, with_parts
-from gradreduce.reducer import (
-    DistributedGradReducer,
-    ReducerState,
-    Reduction,
-    declare_reducer_state,
-    flush_window,
-    reduce_window,
-    share,
-    starts_window,
-    weighted,
-)
-from gradreduce.sparse import Rows, apply_updates, sparse_value_and_grad
-from gradreduce.training._gradient import checked_outputs, differentiate
-from gradreduce.training._loss_scale import (
-    LossScale,
-    LossScaleState,
-    OverflowWatch,
-    first_scale,
-    next_scale,
-)
-from gradreduce.training._mesh import Layout
-from gradreduce.training._optimizer import REDUCED, OptimizerState, optimize, unsent, with_zeros
+from gradreduce.core.paths import PyTree, by_path
+from gradreduce.reducer import DistributedGradReducer
+from gradreduce.sparse import Rows
+from gradreduce.training._gradient import LossOutputs, checked_outputs
+from gradreduce.training._layout import StoredState, shared_out, slow_axes
+from gradreduce.training._mapping import map_replicas
+from gradreduce.training._mesh import Split
+from gradreduce.training._optimizer import unsent
 from gradreduce.training._partition import (
     Frozen,
-    average,
-    by_path,
     call_with_shared,
     changes,
     check_returned,
@@ -47,248 +29,29 @@ from gradreduce.training._partition import (
     own_copy,
     without,
 )
-from gradreduce.training._traits import Traits
+from gradreduce.training._reduced_gradient import Inputs, Reduced, ReducedGradient
+from gradreduce.training._shards import Shards
 
-_SLIGHT = 2.0**-56  # a part of a weight that even float64 rounds away
+# Pickles of earlier releases look for these three classes in this module.
+from gradreduce.training._state import Metrics as Metrics
+from gradreduce.training._state import TrainState, with_reducer
+from gradreduce.training._state import WindowLoss as WindowLoss
+from gradreduce.training._update import Objective, Report, Update
 
-# Gives the loss over all replicas at some parameters, and its exact gradient.
-Objective = Callable[[Any], tuple[Array, Any]]
-
-
-class WindowLoss(NamedTuple):
-    """The current window so far, over all replicas."""
-
-    mean: Array
-    weight: Array
-
-
-class TrainState(NamedTuple):
-    """Everything that training carries. Arrays have a leading replica axis, unless sharded."""
-
-    params: Any
-    frozen: Frozen
-    opt_state: OptimizerState
-    model_state: Any
-    key: Array | None
-    loss_scale: LossScaleState | None
-    step: Array
-    weighted: tuple[()] | None = None  # () under a weight_fn: a mark for resizing, with no leaf
-    window_loss: WindowLoss | None = None  # only where the optimizer reads a window's loss
-    layout: Layout | None = None
-    window_start: Any = None  # the model state to go back to, where a long window may be skipped
-
-
-@declare.register
-def _declare(state: TrainState) -> Any:
-    def place(path: str, _: Any) -> Placement | None:
-        if state.layout is None:  # pickled by a version that did not know
-            return None
-        if path in state.layout.sharded:
-            return Placement(Held.SHARDED)
-        return Placement(Held.PER_REPLICA if path in state.layout.local else Held.REPLICATED)
-
-    reducer = declare_reducer_state(state.opt_state.reducer, state.weighted is not None)
-    return with_reducer(map_by_path(place, with_reducer(state, None)), reducer)
-
-
-def with_reducer(state: TrainState, reducer: Any) -> TrainState:
-    return state._replace(opt_state=state.opt_state._replace(reducer=reducer))
-
-
-class _Unpacked(NamedTuple):
-    loss: Array
-    aux: Any
-    skipped: Array
-    loss_scale: Array
-
-
-@jax.tree_util.register_pytree_with_keys_class
-class Metrics(_Unpacked):
-    """What a step reports. It unpacks into the first four.
-
-    Attributes:
-        loss: The mean over all replicas, weighted where there is a `weight_fn`.
-        aux: The loss's auxiliary output, stacked by this process's replicas.
-        skipped: Whether an overflow made all replicas skip the update.
-        loss_scale: The scale for the next step; 1 without loss scaling.
-        grad_norm: The norm of the reduced gradient, before any clipping; 0 within a window.
-    """
-
-    grad_norm: Any = None
-
-    def __new__(
-        cls, loss: Any, aux: Any, skipped: Any, loss_scale: Any, grad_norm: Any = None
-    ) -> "Metrics":
-        metrics = super().__new__(cls, loss, aux, skipped, loss_scale)
-        metrics.grad_norm = grad_norm
-        return metrics
-
-    def _asdict(self) -> dict[str, Any]:
-        return {**super()._asdict(), "grad_norm": self.grad_norm}
-
-    def _replace(self, **changed: Any) -> "Metrics":
-        return Metrics(**self._asdict() | changed)
-
-    def __repr__(self) -> str:
-        return f"{super().__repr__()[:-1]}, grad_norm={self.grad_norm!r})"
-
-    def tree_flatten_with_keys(self) -> tuple[Any, None]:
-        return [(jax.tree_util.GetAttrKey(name), x) for name, x in self._asdict().items()], None
-
-    @classmethod
-    def tree_unflatten(cls, _: None, fields: Any) -> "Metrics":
-        return cls(*fields)
-
-
-class Own(NamedTuple):
-    """What a replica brings to the exchange beside its gradient."""
-
-    loss: Array
-    weight: Array | None
-    reducer_weight: Array | None
-    model_state: dict[str, Array]  # the leaves that the loss changed, by path
-
-
-class Agreed(NamedTuple):
-    """What all replicas take from the exchange beside the gradient. A flush has only a verdict."""
-
-    counts: Array | None  # None where every update ends a window that counts
-    skipped: Array
-    is_first: Array | None = None
-    loss: Array | None = None
-    weight: Array | None = None
-    model_state: Any = None
+REDUCER = ".opt_state.reducer"
 
 
 @dataclass(frozen=True)
-class ReplicaStep:
-    """`gradient` and `exchange` run on each replica. `apply` may also run on global arrays."""
+class Loss:
+    """The user's loss, and the options that say how to call it."""
 
-    loss_fn: Callable[..., Any]
-    optimizer: Any
-    reducer: DistributedGradReducer
+    function: Callable[..., Any]
     has_aux: bool
-    loss_scale: LossScale | None
-    weight_fn: Callable[[Any], Any] | None
+    weight_fn: Callable[[PyTree], Any] | None
     rows: Rows | None
-    traits: Traits
 
-    @property
-    def local(self) -> frozenset[str]:
-        """The paths in the state of the leaves, outside the reducer's, that replicas differ in."""
-        inner = {f".opt_state.inner{path}" for path in self.traits.local_state}
-        return frozenset({f".params{path}" for path in self.traits.local} | inner)
-
-    @property
-    def _goes_back(self) -> bool:
-        return self.loss_scale is not None and self.reducer.accumulation_steps > 1
-
-    def grads_like(self, params: Any, batch: Any) -> Any:
-        if self.rows is not None and batch is not None:
-            params = sparse_value_and_grad(lambda *_: 0.0, self.rows)(params, batch)[1]
-        return without(params, self.traits.frozen)
-
-    def first_state(self, start: tuple[Any, Frozen, Any, Any], reducer: Any) -> TrainState:
-        params, frozen, model_state, key = start
-        scale = None if self.loss_scale is None else first_scale(self.loss_scale)
-        accumulates = self.reducer.accumulation_steps > 1
-        nothing = WindowLoss(jnp.zeros(()), jnp.zeros(()))
-        state = TrainState(
-            params=params,
-            frozen=frozen,
-            opt_state=OptimizerState(reducer, self.optimizer.init(params)),
-            model_state=model_state,
-            key=key,
-            loss_scale=scale,
-            step=jnp.int32(0),
-            weighted=None if self.weight_fn is None else (),
-            window_loss=nothing if accumulates and self.traits.reads_value else None,
-            layout=Layout(local=self.local, unsent=self.traits.frozen),
-            window_start=model_state if self._goes_back else None,
-        )
-        # A weak type would harden in the first step, and the second would compile again.
-        typed: TrainState = jax.tree.map(_strongly_typed, state)
-        return typed
-
-    def init(self, start: Any, batch: Any, _: None) -> tuple[TrainState, None]:
-        return self.first_state(start, self.reducer.init(self.grads_like(start[0], batch))), None
-
-    def step(self, state: TrainState, batch: Any, shared: Frozen) -> tuple[Any, Any]:
-        axis, skipping = (
-            Axis.bind(self.reducer.axis_name),
-            unsent(self.traits, state.opt_state.reducer),
-        )
-        grads, own, aux = self.gradient(skipping, state, batch, shared)
-        reducer, grads, agreed = self.exchange(state.params, state.opt_state.reducer, grads, own)
-
-        def objective(params: Any) -> Any:
-            part = self.part_of_objective(state._replace(params=params), batch, shared)
-            return jax.tree.map(axis.sum, part)
-
-        after, report = self.apply(state, grads, agreed, objective)
-        return (with_reducer(after, reducer), aux), report
-
-    def flush(self, state: TrainState, *_: None) -> tuple[Any, Any]:
-        reducer, grads, agreed = self.end_window(state.params, state.opt_state.reducer)
-        after, report = self.apply(state, grads, agreed, None)
-        return (with_reducer(after, reducer), None), report
-
-    def gradient(
-        self, unsent: Collection[str], state: TrainState, batch: Any, shared: Frozen
-    ) -> tuple[Any, Own, Any]:
-        """The gradient to hand to the reducer, what goes with it, and the auxiliary output."""
-        rows = None if self.rows is None else functools.partial(self.rows, batch)
-        grads, (loss, model_state, aux), weight, mean = self._differentiate(
-            state, batch, shared, rows
-        )
-        # For a complex parameter, the loss rises along the conjugate of what JAX returns.
-        grads = map_by_path(lambda _, x: map_values(jnp.conj, x), without(grads, unsent))
-        if weight is None:
-            return grads, Own(loss, None, None, model_state), aux
-        # The gradient holds the replica's weight already, and the reducer will apply it again.
-        # Through collectives even an empty replica has a part in it, so it gets a weight too
-        # small to change any sum, and its gradient is enlarged to match.
-        slight = jnp.where(weight == 0, mean * _SLIGHT, weight)
-
-        def unweighted(path: str, grad: Any) -> Any:
-            return weighted(grad, share(mean, weight if path in self.traits.local else slight))
-
-        return map_by_path(unweighted, grads), Own(loss, weight, slight, model_state), aux
-
-    def part_of_objective(self, state: TrainState, batch: Any, shared: Frozen) -> tuple[Array, Any]:
-        """A loss and a dense gradient whose sums over the replicas are the whole batch's."""
-        grads, (loss, _, _), weight, mean = self._differentiate(state, batch, shared, None)
-        loss = widen(loss) if weight is None else weighted(loss, share(weight, mean))
-        count = Axis.bind(self.reducer.axis_name).size
-        return loss / count, jax.tree.map(lambda x: widen(x) / count, grads)
-
-    def _differentiate(self, state: TrainState, batch: Any, shared: Frozen, rows: Any) -> Any:
-        """The mean of these gradients is the weighted mean loss's, whatever collectives it holds.
-
-        They come with the loss's outputs, this replica's weight, and the mean weight.
-        """
-        axis = Axis.bind(self.reducer.axis_name)
-        scale = None if state.loss_scale is None else state.loss_scale.scale
-        seed, weight, mean = 1.0 if scale is None else scale, None, None
-        if self.weight_fn is not None:
-            weight = _checked_weight(self.weight_fn(batch), state.params)
-            mean = axis.sum(weight) / axis.size
-            seed = seed * share(weight, mean)
-        grads, outputs = differentiate(
-            functools.partial(self._loss, state, batch, shared, axis),
-            state.params,
-            axis,
-            seed=seed,
-            is_empty=None if weight is None else weight == 0,
-            rows=rows,
-            frozen=self.traits.frozen,
-        )
-        if scale is not None:
-            grads = map_by_path(lambda _, grad: map_values(lambda x: widen(x) / scale, grad), grads)
-        return grads, outputs, weight, mean
-
-    def _loss(self, state: TrainState, batch: Any, shared: Frozen, axis: Axis, params: Any) -> Any:
-        """Calls the user's loss, and returns `(loss, changes to the model state, aux)`."""
+    def __call__(self, axis_name: Any, inputs: Inputs) -> LossOutputs:
+        axis, (state, shared) = Axis.bind(axis_name), inputs.others
         keywords, parts = {}, ["loss"]
         if state.key is not None:
             step_key = jax.random.fold_in(state.key, state.step)
@@ -298,169 +61,137 @@ class ReplicaStep:
             parts.append("new_model_state")
         if self.has_aux:
             parts.append("aux")
-        before, model = by_path(keywords.get("model_state")), combine(params, state.frozen)
-        call = functools.partial(self.loss_fn, **keywords)
-        outputs = checked_outputs(
-            call_with_shared(call, model, batch, shared=shared, axis=axis), parts
-        )
+        before, model = by_path(keywords.get("model_state")), combine(inputs.params, state.frozen)
+        call = functools.partial(self.function, **keywords)
+        result = call_with_shared(call, model, inputs.batch, shared=shared, axis=axis)
+        outputs = checked_outputs(result, parts)
         model_state = outputs.get("new_model_state")
         check_returned(model_state, state.model_state)
-        return outputs["loss"], changes(model_state, before), outputs.get("aux")
+        return LossOutputs(outputs["loss"], changes(model_state, before), outputs.get("aux"))
 
-    def exchange(
-        self, like: Any, state: ReducerState, grads: Any, own: Own, **split: Any
-    ) -> tuple[ReducerState, Any, Agreed]:
-        """`like` has the parameters' dtypes, in which unscaled gradients may yet overflow."""
-        axis, skips = Axis.bind(self.reducer.axis_name), self.loss_scale is not None
-        window = reduce_window(
-            self.reducer, grads, state, own.reducer_weight, skip_overflow=skips, like=like, **split
-        )
-        loss, model_state = average((widen(own.loss), own.model_state), own.weight, axis)
-        weight = None if own.weight is None else axis.sum(own.weight)
-        agreed = Agreed(*_verdict(window), starts_window(state), loss, weight, model_state)
-        return window.state, window.grads, agreed
 
-    def end_window(
-        self, like: Any, state: ReducerState, **split: Any
-    ) -> tuple[ReducerState, Any, Agreed]:
-        skips = self.loss_scale is not None
-        held = self.held(like, state)
-        window = flush_window(self.reducer, held, state, skip_overflow=skips, like=like, **split)
-        return window.state, window.grads, Agreed(*_verdict(window))
+@dataclass(frozen=True)
+class Step:
+    """Its methods run under jit on global arrays, where all of the mesh's axes are Auto."""
 
-    def held(self, params: Any, state: ReducerState) -> Any:
-        """A tree like one micro-step's gradient, made from what a window holds."""
+    loss: Loss
+    reducer: DistributedGradReducer
+    update: Update
+    stored: StoredState
 
-        def one_step(path: str, _: Any) -> Any:
-            entry: Any = state.accumulated.get(path)
-            if not is_rows(entry):
-                return entry
-            count = entry.indices.shape[0] // self.reducer.accumulation_steps
-            return with_parts(entry, indices=entry.indices[:count], values=entry.values[:count])
+    def __call__(
+        self, splits: tuple[PyTree, PyTree], state: TrainState, batch: PyTree, shared: Frozen
+    ) -> tuple[TrainState, PyTree, Report]:
+        """The next state, the stacked auxiliary outputs, and the metrics.
 
-        return map_by_path(one_step, params)
+        `splits` says how the batch and the shared arguments lie on the mesh.
+        """
+        gradient, own = self._gradient(state), self.stored.splits(state)
+        inputs = Inputs(state.params, batch, (_read_by_loss(state), shared))
+        input_splits = Inputs(own.params, splits[0], (_read_by_loss(own), splits[1]))
+        loss_scale = self.stored.without_replica_axis(state.loss_scale, ".loss_scale")
+        scale = None if loss_scale is None else loss_scale.scale
+        reduced = gradient(state.opt_state.reducer, inputs, input_splits, scale)
+        after, report = self._update(state, reduced, gradient, (inputs, scale), input_splits)
+        return after, reduced.aux, report
 
-    def apply(
-        self, state: TrainState, grads: Any, agreed: Agreed, objective: Objective | None
-    ) -> tuple[TrainState, tuple[Metrics, Array | None]]:
-        """The next state but for the reducer's, the metrics, and what `OverflowWatch` wants."""
-        counts: Any = True if agreed.counts is None else agreed.counts
-        if agreed.loss is not None:
-            state = self._after_batch(state, agreed)
-        if state.window_start is not None:
-            state = state._replace(
-                model_state=_where(agreed.skipped, state.window_start, state.model_state)
-            )
-        value: Any = jnp.zeros(()) if agreed.loss is None else agreed.loss
-        if state.window_loss is not None:
-            value = state.window_loss.mean.astype(value.dtype)
-        offered = {"value": value, "grad": REDUCED, **_loss_functions(objective, value.dtype)}
-        extra = {name: offered[name] for name in self.traits.arguments}
-        whole, inner = with_zeros(grads, state.params), state.opt_state.inner
-        updates, inner = optimize(self.optimizer, counts, whole, inner, state.params, extra)
-        scale, outcome = state.loss_scale, None
-        if self.loss_scale is not None and state.loss_scale is not None:
-            scale = next_scale(self.loss_scale, state.loss_scale, counts, agreed.skipped)
-            outcome = OverflowWatch.outcome(state.loss_scale, scale, counts, agreed.skipped)
-        with jax.named_scope("optimizer"):
-            params = apply_updates(state.params, updates)
-        opt_state = state.opt_state._replace(inner=inner)
-        state = state._replace(params=params, opt_state=opt_state, loss_scale=scale)
-        norm = _norm(without(grads, self.traits.local))
-        norm = jnp.where(agreed.skipped & jnp.isfinite(norm), jnp.inf, norm)
-        shown_scale = jnp.float32(1) if scale is None else scale.scale
-        return state, (Metrics(agreed.loss, None, agreed.skipped, shown_scale, norm), outcome)
+    def flush(self, _: object, state: TrainState, *__: None) -> tuple[TrainState, None, Report]:
+        gradient, skips_overflow = self._gradient(state), self.update.loss_scale is not None
+        reduced = gradient.flush(state.opt_state.reducer, state.params, skips_overflow)
+        after, report = self._update(state, reduced, gradient, None, None)
+        return after, None, report
 
-    def _after_batch(self, state: TrainState, agreed: Any) -> TrainState:
-        """Takes in what a batch changes even where its window goes on."""
-        is_usable = ~agreed.skipped
-        if self.loss_scale is not None:
-            is_usable &= jnp.isfinite(agreed.loss)
-        if agreed.weight is not None:
-            is_usable &= agreed.weight != 0
-        changed, start, so_far = agreed.model_state, state.window_start, state.window_loss
-        if self._goes_back:
-            start = _where(
-                agreed.is_first, state.model_state, state.model_state if start is None else start
-            )
-        return state._replace(
-            model_state=map_by_path(
-                lambda path, x: _where(is_usable, changed[path], x) if path in changed else x,
-                state.model_state,
-            ),
-            window_start=start,
-            window_loss=None if so_far is None else _with_loss(so_far, agreed),
-            step=state.step + 1,
+    def shards(self, params: PyTree) -> Shards:
+        """`params` have no replica axis."""
+        grid, layout, local = self.stored.grid, self.stored.layout, self.update.traits.local
+        specs = layout.specs_under(".params")
+        if layout.shares_optimizer:  # Each replica needs only the part that it updates.
+            axes = tuple(x for x in grid.names if x not in slow_axes(self.reducer, params))
+            for path, x in by_path(without(params, local)).items():
+                specs[path] = shared_out(grid, x.shape, specs.get(path, P()), axes)
+        per_shard = frozenset(path.removeprefix(REDUCER) for path in layout.per_shard)
+        return Shards(grid, self.reducer, specs, local, layout.specs_under(REDUCER), per_shard)
+
+    def _gradient(self, state: TrainState) -> ReducedGradient:
+        return ReducedGradient(
+            self.shards(self.stored.shapes(state.params, ".params")),
+            functools.partial(self.loss, self.reducer.axis_name),
+            self.loss.weight_fn,
+            self.loss.rows,
+            self.stored.layout.specs_under(".model_state"),
+            self.update.traits.frozen,
+            unsent(self.update.traits, state.opt_state.reducer),
         )
 
+    def _update(
+        self,
+        state: TrainState,
+        reduced: Reduced,
+        gradient: ReducedGradient,
+        loss_args: tuple[Inputs, Array | None] | None,
+        splits: Inputs | None,
+    ) -> tuple[TrainState, Report]:
+        """Runs the update. An optimizer that evaluates the loss again does so on `loss_args`."""
+        grid, layout, traits = self.stored.grid, self.stored.layout, self.update.traits
+        state, is_own = with_reducer(state, None), lambda path, _: path in traits.local
 
-def _verdict(window: Reduction) -> tuple[Array | None, Array]:
-    counts = None if window.counts is True else jnp.asarray(window.counts)
-    return counts, jnp.asarray(window.overflowed)
+        def own_objective(params: PyTree, loss_args: Any) -> tuple[Array, PyTree]:
+            return gradient.own_objective(loss_args[0]._replace(params=params), loss_args[1])
+
+        if (traits.local or traits.uses_axes) and not (traits.is_plain or layout.sharded):
+            # Replicas differ under this optimizer, and vmap might not run it.
+            def on_one_replica(state: TrainState, grads: PyTree, totals: Any, args: Any) -> PyTree:
+                def objective(params: PyTree) -> Any:
+                    return jax.tree.map(Axis.bind(grid.names).sum, own_objective(params, args))
+
+                return self.update(state, grads, totals, objective)
+
+            whole = Split(P())
+            own = map_by_path(lambda *leaf: Split(P(), is_own(*leaf)), reduced.grads)
+            args = state, reduced.grads, reduced.totals, loss_args
+            arg_splits = self.stored.splits(state), own, whole, splits and (splits, whole)
+            after, report, _ = map_replicas(grid, on_one_replica, args, arg_splits)
+            return with_reducer(after, reduced.state), grid.first_rows(report, P())
+
+        def objective(params: PyTree) -> Any:
+            assert splits is not None
+            whole = jax.tree.map(lambda x: Split(x.spec), splits.params)
+            arg_splits = whole, (splits, Split(P()))
+            parts = map_replicas(grid, own_objective, (params, loss_args), arg_splits)
+            return jax.tree.map(lambda x: x.sum(0), parts[:2])
+
+        after, report = self._on_global_arrays(state, reduced, objective)
+        return with_reducer(after, reduced.state), report
+
+    def _on_global_arrays(
+        self, state: TrainState, reduced: Reduced, objective: Objective
+    ) -> tuple[TrainState, Report]:
+        """The optimizer sees whole leaves, so a norm or a matrix product in it covers all shards."""
+        grid, layout, traits = self.stored.grid, self.stored.layout, self.update.traits
+        kept = layout.local
+        if traits.is_plain and not layout.sharded:
+            # XLA copies a leaf whose replica axis is taken off and put back, where it could have
+            # updated it in place. Counters lose the axis, so that a cond on them stays a cond.
+            floats = (x for x in by_path(state).items() if jnp.issubdtype(x[1].dtype, jnp.inexact))
+            kept |= {path for path, x in floats if x.ndim > 1}
+        args = self.stored.without_replica_axis(state, kept=kept), reduced.grads, reduced.totals
+        update = functools.partial(self.update, objective=objective)
+        if not kept and not traits.uses_axes:
+            after, report = update(*args)
+            return self.stored.with_replica_axis(after), report
+
+        def axes(tree: PyTree, is_mapped: Callable[[str], bool]) -> PyTree:
+            return map_by_path(lambda path, _: 0 if is_mapped(path) else None, tree)
+
+        in_axes = axes(state, kept.__contains__), axes(args[1], traits.local.__contains__), None
+        out_axes = self.stored.replica_axes(state)
+        if traits.uses_axes:
+            result: tuple[TrainState, Report] = grid.vmap(update, in_axes, (out_axes, None))(*args)
+        else:
+            result = jax.vmap(update, in_axes, (out_axes, None), spmd_axis_name=grid.names)(*args)
+        return result
 
 
-def _checked_weight(weight: Any, params: Any) -> Array:
-    if jnp.ndim(weight) != 0:
-        raise ValueError(
-            f"weight must be one number for each replica; got shape {jnp.shape(weight)}. "
-            f"Return its sum from weight_fn, such as the number of real examples."
-        )
-    is_double = any(x.dtype in (jnp.float64, jnp.complex128) for x in jax.tree.leaves(params))
-    return jnp.asarray(weight, jnp.float64 if is_double else jnp.float32)
-
-
-def _loss_functions(objective: Any, dtype: Any) -> dict[str, Any]:
-    """The keywords through which line searches, SAM and Sophia evaluate the loss again."""
-
-    def gradient(params: Any) -> Any:
-        return jax.tree.map(lambda g, x: g.astype(x.dtype), objective(params)[1], params)
-
-    @jax.custom_jvp
-    def value(params: Any) -> Any:
-        return objective(params)[0].astype(dtype)
-
-    @value.defjvp
-    def along(primals: Any, tangents: Any) -> Any:
-        loss, grads = objective(*primals)
-        slopes = jax.tree.map(lambda g, t: jnp.sum(g * t).real, grads, *tangents)
-        return loss.astype(dtype), jnp.asarray(sum(jax.tree.leaves(slopes)), dtype)
-
-    return {
-        "value_fn": lambda params: value(params),
-        "obj_fn": lambda params: value(params),
-        "grad_fn": lambda params, _: jax.tree.map(jnp.conj, gradient(params)),
-    }
-
-
-def _with_loss(window: WindowLoss, agreed: Any) -> WindowLoss:
-    dtype = window.mean.dtype
-    added = jnp.asarray(1 if agreed.weight is None else agreed.weight, dtype)
-    earlier = jnp.where(agreed.is_first, 0, window.weight)
-    total = earlier + added
-    mean = weighted(window.mean, share(earlier, total)) + weighted(agreed.loss, share(added, total))
-    return WindowLoss(mean.astype(dtype), total)
-
-
-def _norm(grads: Any) -> Array:
-    def squared(x: Any) -> Any:
-        if not is_rows(x):
-            return jnp.sum((widen(x) * widen(x).conj()).real)
-        # Repeated rows are added up first, in the place of their id among the sorted ones.
-        places = jnp.searchsorted(jnp.sort(x.indices, stable=False), x.indices)
-        places = jnp.where(x.indices == x.dense_shape[0], len(places), places)
-        rows = jnp.zeros_like(widen(x.values)).at[places].add(widen(x.values), mode="drop")
-        return jnp.vdot(rows, rows, precision="highest").real
-
-    return jnp.sqrt(sum(map(squared, jax.tree.leaves(grads, is_leaf=is_rows)), jnp.float32(0)))
-
-
-def _where(condition: Array, new: Any, old: Any) -> Any:
-    def chosen(new: Array, old: Array) -> Array:
-        return jnp.where(condition, new if new.dtype == old.dtype else new.astype(old.dtype), old)
-
-    return jax.tree.map(chosen, new, old)
-
-
-def _strongly_typed(x: Any) -> Array:
-    x = jnp.asarray(x)
-    return jnp.asarray(x, x.dtype) if jax.typeof(x).weak_type else x
+def _read_by_loss(state: TrainState) -> TrainState:
+    """Without the leaves that a loss does not read, whose splits must not decide how it is mapped."""
+    return state._replace(params=None, opt_state=None, window_start=None)  # type: ignore[arg-type]

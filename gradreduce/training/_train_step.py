@@ -1,56 +1,49 @@
 """A compiled data-parallel training step."""
 
-import contextlib
+import dataclasses
 import functools
-from collections.abc import Callable, Iterable
+import operator
+from collections.abc import Callable, Hashable, Iterable
 from typing import Any, NamedTuple
 
 import jax
 import numpy as np
 import optax
 from jax import Array
-from jax.sharding import Mesh
+from jax.sharding import Mesh, NamedSharding
+from jax.sharding import PartitionSpec as P
 
 from gradreduce import cluster
-from gradreduce.core.axis import Axis, axis_names
+from gradreduce.core.axis import axis_names
 from gradreduce.core.checks import refuse_live_modules
-from gradreduce.core.row_tensor import refuse_narrowing
-from gradreduce.reducer import DistributedGradReducer, keeps_state
+from gradreduce.core.paths import PyTree, by_path
+from gradreduce.core.placement import note_as_sharded
+from gradreduce.reducer import DistributedGradReducer
 from gradreduce.sparse import Rows
 from gradreduce.training._agreement import check_agreement, check_same_examples
-from gradreduce.training._evaluate import mean_over, sums_of
+from gradreduce.training._evaluate import batch_sums, mean_over
+from gradreduce.training._feeding import Feeder, find_mesh
+from gradreduce.training._first_state import Start, first_state
+from gradreduce.training._layout import StoredState, slow_axes
 from gradreduce.training._loss_scale import LossScale, OverflowWatch, as_loss_scale
-from gradreduce.training._mesh import Layout, Specs, named_in, sharding_of, split_specs
+from gradreduce.training._mesh import Layout, Names, Split, mesh_context, sharding_of
 from gradreduce.training._optimizer import check_parts
-from gradreduce.training._partition import (
-    Frozen,
-    by_path,
-    combine,
-    freeze,
-    map_by_path,
-    partition,
-    with_arrays_for,
-)
-from gradreduce.training._replica_step import Metrics, ReplicaStep, TrainState
-from gradreduce.training._replicas import (
-    Replicas,
-    dtype_of,
-    from_host,
-    from_rank_zero,
-    stacked_rows,
-    unreplicate,
-    within,
-)
-from gradreduce.training._sharded_step import START, ShardedStep
+from gradreduce.training._partition import Frozen, combine, map_by_path, partition
+from gradreduce.training._replica_step import Loss, Step
+from gradreduce.training._replicas import from_host, stacked_rows, unreplicate
+from gradreduce.training._state import Metrics, TrainState
 from gradreduce.training._traits import offered_traits
+from gradreduce.training._update import Update
 
 
-class _Form(NamedTuple):
-    """What about a call's arguments could call for another program."""
+class _Plan(NamedTuple):
+    """What a step works out once for each kind of state."""
 
-    structure: Any
-    shapes: tuple[Any, ...]  # of the batch and the shared arguments
-    is_shared_split: bool
+    step: Step
+    shardings: list[NamedSharding]  # of the state's leaves, as the user holds them
+    sharded: list[int]  # the positions of the leaves that have no replica axis
+    slow_axes: Names
+    programs: dict[Hashable, Any]
 
 
 class TrainStep:
@@ -69,7 +62,7 @@ class TrainStep:
         weight_fn: `weight_fn(batch)` gives a replica's weight, such as its count of real examples.
         rows: `rows(batch)` names tables and their ids, as in `sparse_value_and_grad`.
         mesh: Runs the step on this mesh, keeping the shardings that the parameters come with. By
-            default it is the one from `jax.set_mesh` or the parameters', and else pmap is used.
+            default it is the parameters' or the one from `jax.set_mesh`, or else all devices.
         shard_optimizer: Gives each replica only its share of the optimizer's state.
 
     >>> step = gr.TrainStep(lambda w, x: jnp.mean((w - x) ** 2), optax.sgd(0.5))
@@ -106,24 +99,24 @@ class TrainStep:
                 "TrainStep has no parameter server, so it cannot honour ps_parameters. Use "
                 "allreduce_filter for leaves that stay local, or write the step yourself."
             )
-        self._optimizer, self._reducer, self._shards_optimizer = optimizer, reducer, shard_optimizer
-        self._with_traits = functools.partial(
-            ReplicaStep, loss_fn, optimizer, reducer, has_aux, self._loss_scale, weight_fn, rows
-        )
-        self._replicas = Replicas(reducer.axis_name, mesh or self._mesh_for(None))
+        self._loss = Loss(loss_fn, has_aux, weight_fn, rows)
+        self._optimizer, self._reducer, self._shard_optimizer = optimizer, reducer, shard_optimizer
+        self._names = axis_names(reducer.axis_name)
+        self._feeder = Feeder(self._names, mesh or find_mesh(self._names, None))
         self._came_on_mesh = False
-        self._stages: dict[Any, ReplicaStep] = {}
-        self._programs: dict[Any, Any] = {}
-        self._agreed: set[Any] = set()
+        self._updates: dict[Hashable, Update] = {}
+        self._plans: dict[Hashable, _Plan] = {}
+        self._agreed: set[Hashable] = set()
         self._overflows = OverflowWatch()
 
     def init(
         self,
-        params: Any,
+        params: PyTree,
         *,
         key: Array | None = None,
-        model_state: Any = None,
-        example_batch: Any = None,
+        model_state: PyTree = None,
+        example_batch: PyTree = None,
+        opt_state: optax.OptState = None,
     ) -> TrainState:
         """The first state. In a job of several processes, all start from rank 0's arguments.
 
@@ -133,34 +126,46 @@ class TrainStep:
             model_state: If given, the loss gets `model_state=` and returns
                 `(loss, new_model_state)`, with `aux` third. It is averaged over the replicas.
             example_batch: Needed with `rows` where the reducer keeps state, to size it.
+            opt_state: The optimizer's state to go on from, in the shapes that its own `init`
+                gives. By default the optimizer starts afresh.
         """
         refuse_live_modules(params, "params")
         refuse_live_modules(model_state, "model_state")
         trained, frozen = partition(params)
         if not jax.tree.leaves(trained):
             raise ValueError("params holds no float array, so there is nothing to train.")
-        start = trained, frozen, model_state, key
-        if self._replicas.mesh is None:
-            self._move_to(self._mesh_for(start))
+        start = Start(trained, frozen, model_state, key, opt_state)
+        if self._feeder.mesh is None:
+            mesh = find_mesh(self._names, start)
+            if mesh is None and self._shard_optimizer and len(self._names) == 1:
+                mesh = Mesh(np.array(jax.devices()), self._names)
+            self._move_to(mesh)
         placed = (x.mesh for x in map(sharding_of, jax.tree.leaves(trained)) if x is not None)
-        self._came_on_mesh = any(mesh == self._replicas.mesh for mesh in placed)
-        with within(None):
-            program, arguments = self._first_program(start, example_batch)
-        with within(self._replicas.mesh):
-            state: TrainState = program(*arguments)[0]
-        return state
+        self._came_on_mesh = any(mesh == self._feeder.mesh for mesh in placed)
+        state = first_state(
+            self._feeder,
+            self._loss,
+            self._update_for(trained),
+            self._reducer,
+            start,
+            example_batch,
+            bool(self._shard_optimizer),
+        )
+        return self._noted(state, self._plan(state))
 
-    def __call__(self, state: TrainState, batch: Any, *shared: Any) -> tuple[TrainState, Metrics]:
+    def __call__(
+        self, state: TrainState, batch: PyTree, *shared: PyTree
+    ) -> tuple[TrainState, Metrics]:
         """Takes one step, or one micro-step where the reducer accumulates."""
-        state, parts, placed, form = self._arguments(state, batch, shared)
-        if self._replicas.spans_processes and form not in self._agreed:
-            check_agreement(batch, name="batch")
-            check_agreement(placed.arrays, name="shared")
-            check_same_examples(parts, self._replicas)
-            self._agreed.add(form)
-        (state, aux), metrics = self._run("step", state, parts, placed, form)
-        with within(None):
-            return state, metrics._replace(aux=jax.tree.map(self._replicas.readable, aux))
+        plan = self._plan(state)
+        parts, placed = self._feeder.split(batch), self._feeder.shared(shared, plan.slow_axes)
+        if self._feeder.spans_processes:
+            if (form := _form((parts, placed))) not in self._agreed:
+                check_agreement(batch, name="batch")
+                check_agreement(placed.arrays, name="shared")
+                check_same_examples(parts, self._feeder.grid)
+                self._agreed.add(form)
+        return self._advance(plan, Step.__call__, state, parts, placed)
 
     def flush(self, state: TrainState) -> TrainState:
         """Ends a short window with what it holds, as at the end of an epoch.
@@ -173,14 +178,18 @@ class TrainStep:
         >>> float(step.params(state)), float(step.params(step.flush(state)))
         (0.0, -3.0)
         """
-        arguments = self._arguments(state, None, ())
-        return (
-            state if self._reducer.accumulation_steps == 1 else self._run("flush", *arguments)[0][0]
-        )
+        plan = self._plan(state)
+        if self._reducer.accumulation_steps == 1:
+            return state
+        return self._advance(plan, Step.flush, state, None, None)[0]
 
     def evaluate(
-        self, state: TrainState, fn: Callable[..., Any], batches: Iterable[Any], *shared: Any
-    ) -> Any:
+        self,
+        state: TrainState,
+        fn: Callable[..., PyTree],
+        batches: Iterable[PyTree],
+        *shared: PyTree,
+    ) -> PyTree:
         """The mean of `fn` over the examples in all processes' `batches`, as float64.
 
         `fn(params, batch, *shared)` gives a pytree of arrays with one row for each example. Batches
@@ -195,214 +204,79 @@ class TrainStep:
             raise TypeError(f"fn must be a function of the parameters and a batch; got {fn!r}.")
         if isinstance(batches, dict):
             raise TypeError("batches must be a list or an iterator of batches. Pass [batch].")
-        # Functions that are made anew for each call must not pile up.
-        stale = [key for key in self._programs if callable(key[0]) and key[0] != fn][:-8]
-        for key in stale:
-            del self._programs[key]
+        plan, feeder, is_first = self._plan(state), self._feeder, True
+        # The programs of functions that are made anew for each call must not pile up.
+        kept = (Step.__call__, Step.flush, fn)
+        for key in [key for key in plan.programs if key[0] not in kept][:-8]:
+            del plan.programs[key]
 
-        is_first = True
-
-        def sums(padded: Any) -> Any:
+        def sums(padded: PyTree) -> PyTree:
             nonlocal is_first
-            *arguments, form = self._arguments(state, padded, shared)
-            if is_first and self._replicas.spans_processes:
+            parts = feeder.split(padded)
+            if is_first and feeder.spans_processes:
                 # A process without batches comes here too, with padding.
-                check_same_examples(arguments[1], self._replicas)
+                check_same_examples(parts, feeder.grid)
             is_first = False
-            program = self._program(fn, form, *arguments)
-            with within(self._replicas.mesh):
-                return program(*arguments)[1]
+            program, args = self._program(
+                plan, fn, state, parts, feeder.shared(shared, plan.slow_axes)
+            )
+            with mesh_context(feeder.job.mesh):
+                return program(*args)
 
-        self._check(state)
-        return mean_over(
-            sums, batches, len(self._replicas.own_rows), self._replicas.spans_processes
-        )
+        return mean_over(sums, batches, len(feeder.own_rows), feeder.spans_processes)
 
-    def lower(self, state: TrainState, batch: Any, *shared: Any) -> Any:
+    def lower(self, state: TrainState, batch: PyTree, *shared: PyTree) -> jax.stages.Lowered:
         """The step's lowered program, for its text, cost or memory. Nothing is run or donated.
 
         >>> step = gr.TrainStep(lambda w, x: w * x.mean(), optax.sgd(1))
         >>> "all_reduce" in step.lower(step.init(0.0), np.ones(8)).as_text()
         True
         """
-        *arguments, form = self._arguments(state, batch, shared)
-        program = self._program("step", form, *arguments)
-        with within(self._replicas.mesh):
-            return program.lower(*arguments)
+        plan = self._plan(state)
+        parts, placed = self._feeder.split(batch), self._feeder.shared(shared, plan.slow_axes)
+        program, args = self._program(plan, Step.__call__, state, parts, placed)
+        with mesh_context(self._feeder.job.mesh):
+            lowered: jax.stages.Lowered = program.lower(*args)
+        return lowered
 
-    def params(self, state: TrainState) -> Any:
+    def params(self, state: TrainState) -> PyTree:
         """A copy of the parameters, sharded as they were given.
 
         Leaves that the filter keeps local are stacked by this process's replicas.
         """
-        self._check(state)
-        trained = self._copy(state, state.params, ".params")
-        return combine(trained, self._copy(state, state.frozen, ".frozen"))
+        return combine(self._export(state, "params"), self._export(state, "frozen"))
 
-    def model_state(self, state: TrainState) -> Any:
+    def model_state(self, state: TrainState) -> PyTree:
         """A copy of the model state, such as batch statistics."""
-        self._check(state)
-        return self._copy(state, state.model_state, ".model_state")
+        return self._export(state, "model_state")
 
-    def _first_program(self, start: Any, example_batch: Any) -> tuple[Any, Any]:
-        """The program that makes the first state, and its arguments."""
-        replicas, parts = self._replicas, dict(zip(START, start, strict=True))
-        shapes = jax.tree.map(lambda x: jax.ShapeDtypeStruct(np.shape(x), dtype_of(x)), start)
-        specs = {
-            prefix + path: spec
-            for prefix, part in parts.items()
-            for path, spec in replicas.kept_specs(part, prefix[1:]).items()
-        }
-        leaves: Iterable[Any] = jax.tree.leaves(start)
-        if cluster.size() > 1:
-            self._check_agreement(shapes, specs)
-            leaves = from_rank_zero(start)
-        stages, batch = self._stages_for(shapes[0]), None
-        if stages.rows is not None:
-            batch = replicas.split(example_batch)
-            if batch is None and keeps_state(self._reducer, stages.grads_like(shapes[0], None)):
-                raise ValueError(
-                    "With rows=, the reducer's state depends on the number of ids in a batch. "
-                    "Pass example_batch= to init."
-                )
-        program = replicas.map(stages.init)
-        if specs or self._shards_optimizer:
-            own = jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape[1:], x.dtype), batch)
-            like = jax.eval_shape(stages.grads_like, shapes[0], own)
-            program = ShardedStep.first_state(
-                stages, replicas.grid, shapes, specs, like, self._shards_optimizer
-            )
-        paths = [prefix + path for prefix, part in parts.items() for path in by_path(part)]
-        stored = [
-            replicas.stored(x, specs.get(path)) for path, x in zip(paths, leaves, strict=True)
-        ]
-        return program, (jax.tree.unflatten(jax.tree.structure(start), stored), batch, None)
+    def opt_state(self, state: TrainState) -> optax.OptState:
+        """A copy of the optimizer's state, in the shapes that plain optax gives it.
+
+        Each leaf is sharded as its parameter was given, and local ones are stacked as in `params`.
+
+        >>> step = gr.TrainStep(lambda w, x: w * x.mean(), optax.sgd(1, momentum=0.9))
+        >>> state, _ = step(step.init(0.0), np.full(8, 3.0))
+        >>> float(step.opt_state(state)[0].trace)
+        3.0
+        """
+        return self._export(state, "opt_state.inner")
 
     def _move_to(self, mesh: Mesh | None) -> None:
         if mesh is not None:
-            self._replicas, self._programs = Replicas(self._reducer.axis_name, mesh), {}
+            self._feeder, self._plans = Feeder(self._names, mesh), {}
 
-    def _copy(self, state: TrainState, tree: Any, prefix: str) -> Any:
-        stages, layout = self._stages_of(state), state.layout or Layout()
-        if layout.specs or self._came_on_mesh:
-            if (key := (prefix, jax.tree.structure(state))) not in self._programs:
-                step = ShardedStep(stages, self._replicas.grid, layout)
-                self._programs[key] = step.copier(tree, prefix)
-            with within(self._replicas.mesh):
-                tree = self._programs[key](tree)
-
-        def copy(path: str, x: Array) -> Any:
-            if path in stages.local:
-                return x if path in dict(layout.specs) else from_host(stacked_rows(x), x.dtype)
-            return x if layout.specs or self._came_on_mesh else unreplicate(x)
-
-        with within(None):
-            return map_by_path(copy, tree, prefix)
-
-    def _mesh_for(self, start: Any) -> Mesh | None:
-        """The mesh to use where none was given, if there is one with the reducer's axes."""
-        names = axis_names(self._reducer.axis_name)
-        split = [x for x in map(sharding_of, jax.tree.leaves(start)) if x and named_in(x.spec)]
-        meshes = [x.mesh for x in split]
-        with contextlib.suppress(ValueError):  # JAX is tracing
-            meshes.append(jax.sharding.get_mesh())
-        if self._shards_optimizer and start is not None:
-            meshes.append(Mesh(np.array(jax.devices()), names))
-        return next(
-            (x for x in meshes if isinstance(x, Mesh) and {*names} <= {*x.axis_names}), None
-        )
-
-    def _check_agreement(self, shapes: Any, specs: Specs) -> None:
-        trained, frozen, model_state, key = shapes
-        described = {
-            "frozen": frozen.arrays,
-            "model_state": model_state,
-            "key": key,
-            "optimizer": jax.eval_shape(self._optimizer.init, trained),
-            "loss_scale": repr(self._loss_scale),
-            "shard_optimizer": repr(bool(self._shards_optimizer)),
-            "shardings": {path: repr(spec) for path, spec in specs.items()},
-        }
-        check_agreement(trained, self._reducer, name="params")
-        check_agreement(described, name="TrainStep")
-
-    def _stages_for(self, params: Any) -> ReplicaStep:
-        if (form := (jax.tree.structure(params), _shapes(params))) not in self._stages:
-            axes = dict(self._replicas.grid.mesh.shape)
-            with within(None):
+    def _update_for(self, params: PyTree) -> Update:
+        if (form := _form(params)) not in self._updates:
+            with mesh_context(None):
+                axes = dict(self._feeder.job.mesh.shape)
                 traits = offered_traits(self._optimizer, self._reducer, params, axes)
-            self._stages[form] = self._with_traits(traits)
-        return self._stages[form]
+            accumulates = self._reducer.accumulation_steps > 1
+            self._updates[form] = Update(self._optimizer, traits, self._loss_scale, accumulates)
+        return self._updates[form]
 
-    def _stages_of(self, state: TrainState) -> ReplicaStep:
-        """From this step's optimizer, which need not be the one that the state was made with."""
-        sharded = (state.layout or Layout()).sharded
-
-        def one(path: str, x: Array) -> jax.ShapeDtypeStruct:
-            return jax.ShapeDtypeStruct(x.shape[0 if path in sharded else 1 :], x.dtype)
-
-        return self._stages_for(map_by_path(one, state.params, ".params"))
-
-    def _arguments(self, state: TrainState, batch: Any, shared: Any) -> tuple[Any, Any, Any, Any]:
-        """The program's three arguments, and their form."""
-        self._check(state)
-        with within(None):
-            for path, x in by_path(shared).items():
-                refuse_narrowing(x, f"shared{path}")
-            parts, placed = (
-                self._replicas.split(batch),
-                jax.tree.map(
-                    self._replicas.shared, freeze(with_arrays_for(int | float | complex, shared))
-                ),
-            )
-        is_split = self._replicas.mesh is not None and bool(split_specs(placed))
-        form = _Form(jax.tree.structure((state, parts, placed)), _shapes((parts, placed)), is_split)
-        return state, parts, placed, form
-
-    def _run(self, kind: str, state: TrainState, batch: Any, shared: Frozen, form: _Form) -> Any:
-        program = self._program(kind, form, state, batch, shared)
-        if self._replicas.grid.mesh.devices.flat[0].platform == "cpu":
-            # JAX 0.10 deadlocks when the collectives of many queued steps take all its threads.
-            jax.block_until_ready(state.step)
-        if self._replicas.spans_processes:
-            cluster.count_step(form.shapes)
-        with within(self._replicas.mesh):
-            results, (metrics, outcome) = program(state, batch, shared)
-        if outcome is not None and not isinstance(outcome, jax.core.Tracer):
-            self._overflows.note(outcome)
-        return results, metrics
-
-    def _program(
-        self, kind: Any, form: _Form, state: TrainState, batch: Any, shared: Frozen
-    ) -> Any:
-        """The compiled "step" or "flush", or the sums of a function to evaluate."""
-        if (kind, form) in self._programs:
-            return self._programs[kind, form]
-        stages, layout, replicas = self._stages_of(state), state.layout or Layout(), self._replicas
-        sharded = ShardedStep(stages, replicas.grid, layout)
-        if callable(kind):
-            sums = functools.partial(sums_of, kind, replicas.names)
-
-            def total(*arguments: Any) -> tuple[None, Any]:
-                return None, jax.tree.map(Axis.bind(replicas.names).sum, sums(*arguments))
-
-            program, on_global_arrays = replicas.map(total, donates=False), sharded.summing(sums)
-        else:
-            program = replicas.map(getattr(stages, kind))
-            on_global_arrays = sharded.compiled(kind, state)
-        if layout.specs or form.is_shared_split:
-            program = on_global_arrays
-        elif replicas.mesh is not None:
-            try:
-                with within(replicas.mesh):
-                    program.lower(state, batch, shared)
-            except ValueError:
-                # shard_map refuses a model's own sharding constraints. Any other error comes again.
-                program = on_global_arrays
-        self._programs[kind, form] = program
-        return program
-
-    def _check(self, state: TrainState) -> None:
+    def _plan(self, state: TrainState) -> _Plan:
+        """Checks a state, which another step with another optimizer may have made."""
         if not isinstance(state, TrainState):
             raise TypeError(f"state must come from step.init(params); got {type(state).__name__}.")
         is_placed = isinstance(state.step, Array) and not isinstance(state.step, jax.core.Tracer)
@@ -411,9 +285,104 @@ class TrainStep:
                 "This state was donated to an earlier step. Keep the one that the step returns: "
                 "state, metrics = step(state, batch)."
             )
-        if self._replicas.mesh is None and state.layout is not None and state.layout.specs:
-            self._move_to(self._mesh_for(state))  # It comes from another step's init.
+        if (plan := self._plans.get(form := _form(state))) is not None:
+            return plan
+        layout = state.layout or Layout()
+        if self._feeder.mesh is None and layout.specs:
+            self._move_to(find_mesh(self._names, state))
+        held = StoredState(self._feeder.grid, layout)
+        held.check(state)
+        params = held.shapes(state.params, ".params")
+        update = self._update_for(params)
+        stored = StoredState(self._feeder.job, dataclasses.replace(layout, local=update.local))
+        self._plans[form] = _Plan(
+            Step(self._loss, self._reducer, update, stored),
+            list(map(held.grid.sharding, jax.tree.leaves(held.specs(state)))),
+            [i for i, path in enumerate(by_path(state)) if path in layout.sharded],
+            slow_axes(self._reducer, params),
+            {},
+        )
+        return self._plans[form]
+
+    def _program(
+        self,
+        plan: _Plan,
+        function: Callable[..., Any],
+        state: TrainState,
+        batch: PyTree,
+        shared: Frozen | None,
+    ) -> tuple[Any, PyTree]:
+        """The compiled form of a method of `Step` or of a function to evaluate, and its arguments."""
+        splits = jax.tree.map(Split.of_batch, batch), jax.tree.map(Split.of, shared)
+        flat, structure = jax.tree.flatten(splits)
+        if (key := (function, structure, *flat)) not in plan.programs:
+            stored, grid = plan.step.stored, plan.step.stored.grid
+            if donates := function in (Step.__call__, Step.flush):
+                each = P(grid.names)
+                specs = stored.specs(state) if stored.layout.specs else each, each, P()
+                run = functools.partial(function, plan.step, splits)
+            else:
+                specs, run = P(), functools.partial(batch_sums, function, stored, splits)
+            plan.programs[key] = grid.jit(run, specs, donates)
+        return plan.programs[key], self._feeder.to_job((self._placed(state, plan), batch, shared))
+
+    def _placed(self, state: TrainState, plan: _Plan) -> TrainState:
+        """Moves any leaf that the user has put into the state to where the others are."""
+        leaves, structure = jax.tree.flatten(state)
+        placed: TrainState = jax.tree.unflatten(
+            structure, map(self._feeder.placed, leaves, plan.shardings)
+        )
+        return placed
+
+    def _advance(
+        self,
+        plan: _Plan,
+        method: Callable[..., Any],
+        state: TrainState,
+        batch: PyTree,
+        shared: Frozen | None,
+    ) -> tuple[TrainState, Metrics]:
+        feeder = self._feeder
+        program, args = self._program(plan, method, state, batch, shared)
+        if feeder.job.mesh.devices.flat[0].platform == "cpu":
+            # JAX 0.10 deadlocks when the collectives of many queued steps take all its threads.
+            jax.block_until_ready(state.step)
+        if feeder.spans_processes:
+            cluster.count_step(_form((batch, shared))[1])
+        with mesh_context(feeder.job.mesh):
+            state, aux, (metrics, outcome) = feeder.from_job(program(*args))
+        if outcome is not None and not isinstance(outcome, jax.core.Tracer):
+            self._overflows.note(outcome)
+        return self._noted(state, plan), metrics._replace(aux=feeder.readable(aux))
+
+    def _noted(self, state: TrainState, plan: _Plan) -> TrainState:
+        leaves = jax.tree.leaves(state) if plan.sharded else []
+        for position in plan.sharded:
+            note_as_sharded(leaves[position])
+        return state
+
+    def _export(self, state: TrainState, field: str) -> PyTree:
+        """A copy of one part of the state, without the replica axis."""
+        plan, prefix = self._plan(state), f".{field}"
+        stored, tree = plan.step.stored, operator.attrgetter(field)(state)
+        layout = stored.layout
+        stays_on_mesh = bool(layout.specs) or self._came_on_mesh
+        if stays_on_mesh:
+            if (field,) not in plan.programs:
+                plan.programs[field,] = stored.exporter(tree, prefix)
+            with mesh_context(stored.grid.mesh):
+                tree = plan.programs[field,](operator.attrgetter(field)(self._placed(state, plan)))
+
+        def copy(path: str, x: Array) -> Array:
+            if path in layout.local and path not in dict(layout.specs):
+                return from_host(stacked_rows(x), x.dtype)
+            return x if stays_on_mesh else unreplicate(x)
+
+        with mesh_context(None):
+            return map_by_path(copy, tree, prefix)
 
 
-def _shapes(tree: Any) -> tuple[Any, ...]:
-    return tuple((x.shape, x.dtype) for x in jax.tree.leaves(tree))
+def _form(tree: PyTree) -> tuple[Hashable, Hashable]:
+    """The structure of `tree` and its leaves' shapes and dtypes, which decide what is compiled."""
+    leaves, structure = jax.tree.flatten(tree)
+    return structure, tuple((np.shape(x), getattr(x, "dtype", None)) for x in leaves)

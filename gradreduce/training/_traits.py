@@ -3,6 +3,7 @@
 import dataclasses
 import functools
 import itertools
+import re
 from collections.abc import Callable, Hashable
 from typing import Any
 
@@ -11,14 +12,24 @@ import jax.numpy as jnp
 import optax
 
 from gradreduce.core.axis import axis_names
+from gradreduce.core.paths import by_path
 from gradreduce.core.row_tensor import densify
 from gradreduce.reducer import SCOPE, DistributedGradReducer, treatments
-from gradreduce.training._jaxprs import UNMARKED, Collective, Marks, Spreading
-from gradreduce.training._partition import by_path, combine, freeze
+from gradreduce.training._jaxprs import (
+    NO_LABELS,
+    Dependencies,
+    Labels,
+    all_equations,
+    mapped_axes,
+    obstacle_to_vmap,
+)
+from gradreduce.training._partition import combine, freeze
 
 _LINE_SEARCH = ("value", "grad", "value_fn")
 _OFFERED = (*_LINE_SEARCH, "obj_fn", "grad_fn")
-_VALUE = ("value",)
+_VALUE = ("value",)  # the label of the loss, beside ("grad", path) for each gradient
+# Under vmap a loop runs until all replicas are done, and a constraint may not name their axes.
+_COSTLY_UNDER_VMAP = ("while", "sharding_constraint", "shard_map")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -30,7 +41,8 @@ class Traits:
     frozen: frozenset[str]  # parameters whose gradients make no difference
     local: frozenset[str]  # parameters that the reducer keeps local
     local_state: frozenset[str]  # the leaves that those reach
-    has_collectives: bool
+    uses_axes: bool  # whether it has collectives, or asks for its replica's index
+    is_plain: bool  # whether it is only array operations, which vmap runs at no cost
 
 
 def offered_traits(
@@ -152,56 +164,64 @@ class _Probe:
     def traits(self, reducer: DistributedGradReducer) -> Traits:
         _refuse_per_example(self._state)
         names, local = frozenset(axis_names(reducer.axis_name)), local_keys(reducer, self._grads)
-        updates, state, found = self._reached(local, names)
-        if any(x.marks and x.axes & names and SCOPE in x.scope for x in found):
+        updates, state, found = self._dependencies(local, names)
+        if any(x.labels and x.axes & names and SCOPE in x.scope for x in found.collectives):
             raise TypeError(
                 "The optimizer already reduces its gradients, as a DistributedOptimizer does, so "
                 "they would be reduced twice. Pass the plain optimizer and the reducer."
             )
-        for key, marks in updates.items():
-            if marks & names and not any(key.endswith(own) for own in local):
+        grads = by_path(self._grads)
+        for path, labels in updates.items():
+            # From one gradient, optax.lookahead makes updates for a fast and a slow parameter.
+            own = path if path in grads else re.sub(r"\.(fast|slow)\b", "", path, count=1)
+            if labels & names and own not in local:
                 raise ValueError(
                     f"The optimizer mixes leaves, as clip_by_global_norm and apply_if_finite do, "
                     f"so the local params{min(local)} would make shared parameters differ between "
                     f"replicas. Give local and shared leaves an optimizer each with "
                     f"optax.partition."
                 )
-        # A leaf's own moments do not count as a use, if no update comes of them.
-        moved = UNMARKED.union(*updates.values())
-        used = moved.union(*(marks for marks in state.values() if len(marks - names) > 1))
-        frozen = frozenset(key for key in by_path(self._grads) if ("grad", key) not in used)
+        # Adam keeps moments even for a frozen parameter. They depend on its gradient alone and
+        # never reach an update, so that gradient is still unused.
+        moved = found.in_side_effects.union(*updates.values())
+        used = moved.union(*(labels for labels in state.values() if len(labels - names) > 1))
+        frozen = frozenset(path for path in grads if ("grad", path) not in used)
+        equations = list(all_equations(self._traced.eqns))
+        uses_axes = bool(mapped_axes(equations))
+        is_costly = any(x.primitive.name in _COSTLY_UNDER_VMAP or x.effects for x in equations)
         return Traits(
             arguments=self._arguments,
             reads_value=_VALUE in moved.union(*state.values()),
             frozen=frozen if moved - names - {_VALUE} else frozenset(),
             local=local,
-            local_state=frozenset(key for key, marks in state.items() if marks & names),
-            has_collectives=bool(found),
+            local_state=frozenset(path for path, labels in state.items() if labels & names),
+            uses_axes=uses_axes,
+            is_plain=not (uses_axes or is_costly or self.calls or obstacle_to_vmap(self._traced)),
         )
 
-    def _reached(
-        self, local: frozenset[str], names: Marks
-    ) -> tuple[dict[str, Marks], dict[str, Marks], list[Collective]]:
-        """The marks that reach the updates and the state, in any number of steps."""
-        given = [
-            *(
-                (names if key in local else UNMARKED) | {("grad", key)}
-                for key in by_path(self._grads)
-            ),
-            *(names if key in local else UNMARKED for key in sorted(self._params)),
-            frozenset([_VALUE]),
-        ]
-        keys = list(by_path(self._updates))
-        state = dict.fromkeys(by_path(self._state), UNMARKED)
+    def _dependencies(
+        self, local: frozenset[str], names: Labels
+    ) -> tuple[dict[str, Labels], dict[str, Labels], Dependencies]:
+        """What each update and each leaf of the state depends on, after any number of steps.
+
+        A local leaf is labelled with the replicas' axes, as it differs along them.
+        """
+
+        def differing(path: str) -> Labels:
+            return names if path in local else NO_LABELS
+
+        given = [differing(path) | {("grad", path)} for path in by_path(self._grads)]
+        given += [*map(differing, sorted(self._params)), frozenset([_VALUE])]
+        paths, found = list(by_path(self._updates)), Dependencies()
+        state = dict.fromkeys(by_path(self._state), NO_LABELS)
         while True:
-            spread = Spreading()
-            results = spread(self._traced, [*given, *state.values()])
+            in_side_effects = found.in_side_effects
+            results = found.of_outputs(self._traced, [*given, *state.values()])
             # An optimizer that changes its state's structure gets as far as jit lets it.
-            grown = state | {
-                key: state[key] | new for key, new in zip(state, results[len(keys) :], strict=False)
-            }
-            if grown == state:
-                return dict(zip(keys, results, strict=False)), state, spread.found
+            new = zip(state, results[len(paths) :], strict=False)
+            grown = state | {path: state[path] | labels for path, labels in new}
+            if grown == state and found.in_side_effects == in_side_effects:
+                return dict(zip(paths, results, strict=False)), state, found
             state = grown
 
 

@@ -2,48 +2,35 @@
 
 import functools
 import sys
+import warnings
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jax import Array
-from jax.experimental.custom_partitioning import ArrayMapping, SdyShardingRule, custom_partitioning
-from jax.sharding import Mesh, NamedSharding, Sharding
+from jax.extend.core import take_current_trace
+from jax.sharding import Mesh
 from jax.sharding import PartitionSpec as P
 
-from gradreduce.compression import Compression
 from gradreduce.core.axis import Axis, axis_names
 from gradreduce.core.checks import refuse_live_modules
-from gradreduce.core.dtypes import widen
+from gradreduce.core.paths import PyTree, by_path
 from gradreduce.core.placement import declare
 from gradreduce.core.row_tensor import refuse_narrowing
-from gradreduce.reducer import (
-    DistributedGradReducer,
-    ReducerState,
-    keeps_state,
-    ready_order,
-    reduce_window,
-    treatments,
-)
-from gradreduce.training._each_replica import EachReplica
-from gradreduce.training._gradient import checked_outputs, differentiate
+from gradreduce.reducer import DistributedGradReducer, ReducerState, keeps_state, treatments
+from gradreduce.training._gradient import LossOutputs, checked_outputs
 from gradreduce.training._mesh import (
-    Grid,
     Layout,
-    Shards,
-    Specs,
-    check_axes,
-    less,
+    ReplicaMesh,
+    Split,
+    mesh_context,
     sharding_of,
     split_specs,
-    unstacked,
+    without_axes,
 )
 from gradreduce.training._optimizer import check_reducer
 from gradreduce.training._partition import (
-    average,
-    by_path,
     call_with_shared,
     changes,
     combine,
@@ -53,7 +40,8 @@ from gradreduce.training._partition import (
     own_copy,
     partition,
 )
-from gradreduce.training._replicas import within
+from gradreduce.training._reduced_gradient import Inputs, ReducedGradient
+from gradreduce.training._shards import Shards
 
 
 class GradState(NamedTuple):
@@ -117,29 +105,31 @@ class GradFunction:
             raise TypeError(f"loss_fn must be a function of the batch; got {loss_fn!r}.")
         check_reducer(reducer)
         if mesh is not None:
-            check_axes(reducer.axis_name, mesh)
+            ReplicaMesh(mesh, axis_names(reducer.axis_name))  # refuses a mesh without those axes
         self._loss_fn, self._reducer, self._mesh, self._has_aux = loss_fn, reducer, mesh, has_aux
+        self._compiled = jax.jit(self._reduced, static_argnums=0)
 
-    def __call__(self, params: Any, batch: Any, *shared: Any) -> tuple[Any, Any]:
+    def __call__(self, params: PyTree, batch: PyTree, *shared: PyTree) -> tuple[Any, PyTree]:
         """The loss and the reduced gradients, for a reducer that keeps no state."""
         value, grads = self._run(None, params, batch, shared)[0]
         return value, grads
 
-    def init(self, params: Any) -> GradState:
+    def init(self, params: PyTree) -> GradState:
         """The reducer's first state. Call it on placed arrays: jit hides Auto axes' shardings."""
-        trained = partition(_Model(params).params)[0]
-        self._is_exact(trained)
-        grid, specs = self._grid(trained), split_specs(trained)
-        state_specs, per_shard, make = Shards(grid, self._reducer, specs).plan_state(
-            trained, ".reducer"
-        )
-        specs = {f".params{path}": spec for path, spec in specs.items()} | state_specs
-        with within(grid.mesh):
-            return GradState(jax.jit(make)(), Layout(tuple(specs.items()), per_shard=per_shard))
+        trained = self._checked(partition(_split_module(params)[1])[0])
+        grid = self._grid(trained)
+        shards = Shards(grid, self._reducer, split_specs(trained)).with_state_for(trained)
+        specs = {f".params{path}": spec for path, spec in shards.specs.items()}
+        specs |= {f".reducer{path}": spec for path, spec in shards.state_specs.items()}
+        per_shard = frozenset(f".reducer{path}" for path in shards.per_shard)
+        first = functools.partial(shards.first_state, trained)
+        with mesh_context(grid.mesh):
+            state = jax.jit(grid.with_auto_axes(first, shards.first_specs(trained)))()
+        return GradState(state, Layout(tuple(specs.items()), per_shard=per_shard))
 
     def update(
-        self, state: GradState, params: Any, batch: Any, *shared: Any
-    ) -> tuple[tuple[Any, Any], GradState]:
+        self, state: GradState, params: PyTree, batch: PyTree, *shared: PyTree
+    ) -> tuple[tuple[Any, PyTree], GradState]:
         """`((loss, grads), next_state)`, for any reducer.
 
         Until a window ends the gradients are zeros: see `reducer.is_boundary(next_state)`.
@@ -150,97 +140,84 @@ class GradFunction:
             )
         return self._run(state, params, batch, shared)
 
-    def _run(self, state: Any, params: Any, batch: Any, shared: Any) -> tuple[Any, Any]:
-        model = _Model(params)
-        trained, frozen = partition(model.params)
+    def _run(self, state: Any, model: PyTree, batch: PyTree, shared: PyTree) -> tuple[Any, Any]:
+        graph, params, rest = _split_module(model)
+        trained, frozen = partition(params)
         for path, x in by_path((batch, shared)).items():
             refuse_narrowing(x, f"(batch, shared){path}")
-        arguments = state, trained, frozen, model.rest, batch, freeze(shared)
-        grid = self._grid(arguments)
+        inputs = Inputs(trained, batch, (frozen, rest, freeze(shared)))
+        grid = self._grid((state, inputs))
+        splits = jax.tree.map(Split.of, inputs)
         is_traced = any(isinstance(x, jax.core.Tracer) for x in jax.tree.leaves(trained))
-        specs: Specs | None = split_specs(trained)
         if state is not None and (grid.mesh.auto_axes or not is_traced):
-            specs = state.layout.within(".params")
-        elif is_traced and grid.mesh.auto_axes and not grid.mesh.explicit_axes:
-            specs = None
-        traced = functools.partial(self._traced, grid, model.merged, specs)
-        with within(grid.mesh):
-            value, grads, changed, state = (traced if is_traced else jax.jit(traced))(*arguments)
-        model.update(changed)
+            specs = state.layout.specs_under(".params")
+            known = map_by_path(lambda path, _: Split(specs.get(path, P())), trained)
+            splits = splits._replace(params=known)
+        flat, structure = jax.tree.flatten(splits)
+        run = self._reduced if is_traced else self._compiled
+        with mesh_context(grid.mesh):
+            value, grads, changed, state = run((grid, graph, structure, tuple(flat)), state, inputs)
+        if changed:
+            updated = map_by_path(lambda path, x: changed.get(path, x), rest)
+            sys.modules["flax.nnx"].update(model, updated)
         return (value, grads), state
 
-    def _traced(
-        self, grid: Grid, merged: Any, specs: Specs | None, state: Any, trained: Any, *others: Any
-    ) -> tuple[Any, ...]:
-        frozen, rest, batch, shared = others
-        is_exact, reducer = self._is_exact(trained), self._reducer
-        if state is None and (keeps_state(reducer, trained) or reducer.warmup_steps):
-            raise ValueError(
-                f"{reducer!r} keeps state from step to step, which grad_fn(params, batch) cannot "
-                f"carry. Make state = grad_fn.init(params), and call "
-                f"(loss, grads), state = grad_fn.update(state, params, batch)."
+    def _reduced(self, static: Any, state: GradState | None, inputs: Inputs) -> PyTree:
+        """`(value, grads, changes to a live module, next state)`, under jit."""
+        grid, graph, structure, flat = static
+        splits, reducer = jax.tree.unflatten(structure, flat), self._reducer
+        self._check_state(state, self._checked(inputs.params), grid)
+        layout = Layout() if state is None else state.layout
+        specs = jax.tree.map(lambda split: split.spec, splits)
+        shards = Shards(
+            grid,
+            reducer,
+            {path: x.spec for path, x in by_path(splits.params).items() if not x.is_hidden},
+            state_specs=layout.specs_under(".reducer"),
+            per_shard=frozenset(path.removeprefix(".reducer") for path in layout.per_shard),
+        )
+        gradient = ReducedGradient(shards, functools.partial(self._loss, graph))
+        before = None if state is None else state.reducer
+
+        def cut(split: Split, x: Array) -> Split:
+            return (
+                Split(without_axes(split.spec, grid.names), is_stacked=True, is_batch=True)
+                if jnp.ndim(x)
+                else split
             )
-        batch = map_by_path(functools.partial(_cut, grid), batch, "batch")
-        args = trained, batch, frozen, rest, shared
-        is_stacked = False, jax.tree.map(lambda x: x.ndim > 0, batch), False, False, False
-        loss_fn, shards = functools.partial(self._loss, merged), Shards(grid, reducer, specs or {})
-        if is_exact:
-            reduced, (losses, changed, aux) = self._exact(grid, loss_fn, args, is_stacked)
-            state = None if state is None else _exchange(shards, None, state)[1]
-        else:
-            gradient = functools.partial(self._gradient, loss_fn, 1.0)
-            grads, (losses, changed, aux) = EachReplica(grid, gradient, args, is_stacked)(*args)
-            if state is None:
-                reduced = _exchange_once(shards, grads, trained, is_known=specs is not None)
-            else:
-                reduced, state = _exchange(shards, grads, state)
 
-        def placed(path: str, grad: Array) -> Any:
-            if path not in shards.specs and not grid.mesh.explicit_axes:
-                # The compiler carries the parameter's sharding over, then drops the choice.
-                return jax.lax.select(jnp.ones(grad.shape, bool), grad, leaves[path])
-            return grid.constrained(grad, shards.specs.get(path, P()))
-
-        if changed:
-            mean = grid.blockwise(
-                lambda x: average(unstacked(x), None, Axis.bind(grid.names)), (P(grid.names),), P()
+        def reduced(before: ReducerState | None, inputs: Inputs) -> PyTree:
+            parts = inputs._replace(
+                batch=map_by_path(functools.partial(_cut, grid), inputs.batch, "batch")
             )
-            changed = mean(changed)
-        leaves, loss = by_path(trained), jnp.mean(widen(losses))
-        return (loss, aux) if self._has_aux else loss, map_by_path(placed, reduced), changed, state
+            part_splits = splits._replace(batch=jax.tree.map(cut, splits.batch, inputs.batch))
+            after, grads, totals, aux = gradient(before, parts, part_splits)
+            return totals.loss, aux, grads, totals.model_state, after
 
-    def _exact(self, grid: Grid, loss_fn: Any, args: Any, is_stacked: Any) -> tuple[Any, Any]:
-        """An uncompressed sum is left to the compiler, which is then as free as under plain jit."""
-        share = 1 / (self._reducer.degree or grid.replicas) if self._reducer.mean else 1.0
-        forward = EachReplica(grid, loss_fn, args, is_stacked)
-        if not forward.is_differentiable:
-            gradient = functools.partial(self._gradient, loss_fn, share)
-            grads, outputs = EachReplica(grid, gradient, args, is_stacked)(*args)
-            return jax.tree.map(lambda x: jnp.sum(x, 0, x.dtype), grads), outputs
+        out_specs = P(), P(grid.names), specs.params, P(), shards.specs_of(before)
+        loss, aux, grads, changed, after = grid.with_auto_axes(reduced, out_specs)(before, inputs)
+        # This tells the caller's jit which devices to use, if none of its arguments does.
+        loss = jax.shard_map(lambda x: x, mesh=grid.mesh, in_specs=P(), out_specs=P())(loss)
+        value = (loss, aux) if self._has_aux else loss
+        return value, grads, changed, None if state is None else state._replace(reducer=after)
 
-        def total(trained: Any) -> tuple[Array, Any]:
-            outputs = forward(trained, *args[1:], keeps_apart=bool(grid.mesh.explicit_axes))
-            return jnp.sum(widen(outputs[0])) * share, outputs
-
-        with jax.named_scope("gradient"):
-            grads, outputs = jax.grad(total, has_aux=True)(args[0])
-        return grads, outputs
-
-    def _gradient(self, loss_fn: Any, seed: float, trained: Any, *others: Any) -> Any:
-        axis = Axis.bind(self._reducer.axis_name)
-        return differentiate(lambda trained: loss_fn(trained, *others), trained, axis, seed=seed)
-
-    def _loss(
-        self, merged: Any, trained: Any, batch: Any, frozen: Any, rest: Any, shared: Any
-    ) -> tuple[Array, Any, Any]:
-        """One replica's `(loss, changes to a live module, aux)`."""
-        axis = Axis.bind(self._reducer.axis_name)
-        model, changed = merged(combine(trained, frozen), own_copy(rest, axis))
-        result = call_with_shared(self._loss_fn, model, batch, shared=shared, axis=axis)
+    def _loss(self, graph: Any, inputs: Inputs) -> LossOutputs:
+        axis, (frozen, rest, shared) = Axis.bind(self._reducer.axis_name), inputs.others
+        model, rest = combine(inputs.params, frozen), own_copy(rest, axis)
+        before, nnx = by_path(rest), sys.modules.get("flax.nnx")
+        if graph is not None:
+            model = nnx.merge(graph, model, rest, copy=True)
+        result = call_with_shared(self._loss_fn, model, inputs.batch, shared=shared, axis=axis)
         outputs = checked_outputs(result, ["loss", "aux"] if self._has_aux else ["loss"])
-        return outputs["loss"], changed(), outputs.get("aux")
+        changed = {} if graph is None else changes(_split_module(model)[2], before)
+        if added := changed.keys() - before.keys():
+            raise TypeError(
+                f"The loss added {min(added)} to the module, which would be lost. Return it as an "
+                f"auxiliary output, and remove it with nnx.pop."
+            )
+        return LossOutputs(outputs["loss"], changed, outputs.get("aux"))
 
-    def _is_exact(self, trained: Any) -> bool:
+    def _checked(self, trained: PyTree) -> PyTree:
         sent = treatments(self._reducer, trained)
         if not sent:
             raise ValueError("params holds no float array, so there is nothing to differentiate.")
@@ -250,10 +227,23 @@ class GradFunction:
                     f"The reducer keeps params{path} local, but a global array is the same for "
                     f"all replicas. Pass it among the shared arguments, or use gr.TrainStep."
                 )
-        is_plain = set(sent.values()) == {repr(Compression.none)}
-        return is_plain and self._reducer.accumulation_steps == 1
+        return trained
 
-    def _grid(self, arguments: Any) -> Grid:
+    def _check_state(self, state: GradState | None, trained: PyTree, grid: ReplicaMesh) -> None:
+        reducer = self._reducer
+        if state is None and (keeps_state(reducer, trained) or reducer.warmup_steps):
+            raise ValueError(
+                f"{reducer!r} keeps state from step to step, which grad_fn(params, batch) cannot "
+                f"carry. Make state = grad_fn.init(params), and call "
+                f"(loss, grads), state = grad_fn.update(state, params, batch)."
+            )
+        if state is not None and state.windows.shape != (grid.replicas,):
+            raise ValueError(
+                f"The state was made for another number of replicas than this mesh's "
+                f"{grid.replicas}. Make it with grad_fn.init(params) on this mesh."
+            )
+
+    def _grid(self, arguments: PyTree) -> ReplicaMesh:
         context = jax.sharding.get_abstract_mesh()
         if context.manual_axes:
             raise ValueError(
@@ -264,129 +254,47 @@ class GradFunction:
         mesh = self._mesh or (next(placed, None) if context.empty else context)
         if mesh is None:
             raise ValueError("There is no mesh here. Pass mesh=, or call jax.set_mesh(mesh).")
-        check_axes(self._reducer.axis_name, mesh)
-        return Grid(mesh, axis_names(self._reducer.axis_name))
+        _warn_if_local(mesh)
+        return ReplicaMesh(mesh, axis_names(self._reducer.axis_name))
 
 
-class _Model:
-    """Splits a live Flax NNX module, and writes back what the loss changed. Others pass as is."""
-
-    def __init__(self, model: Any) -> None:
-        self._live, self.params, self.rest = None, model, None
-        if is_live_module(model):
-            self._live, self._nnx = model, sys.modules["flax.nnx"]
-            self._graph, self.params, self.rest = self._nnx.split(model, self._nnx.Param, ...)
-        refuse_live_modules(self.params, "params")
-
-    def merged(self, params: Any, rest: Any) -> tuple[Any, Callable[[], dict[str, Array]]]:
-        """The model for the loss, and a function that then tells what has changed in it."""
-        if self._live is None:
-            return params, dict
-        nnx, before = self._nnx, by_path(rest)
-        model = nnx.merge(self._graph, params, rest, copy=True)
-
-        def changed() -> dict[str, Array]:
-            after = changes(nnx.split(model, nnx.Param, ...)[2], before)
-            if added := after.keys() - before.keys():
-                raise TypeError(
-                    f"The loss added {min(added)} to the module, which would be lost. Return it "
-                    f"as an auxiliary output, and remove it with nnx.pop."
-                )
-            return after
-
-        return model, changed
-
-    def update(self, changed: dict[str, Array]) -> None:
-        if changed:
-            self._nnx.update(
-                self._live, map_by_path(lambda path, x: changed.get(path, x), self.rest)
-            )
+def _warn_if_local(mesh: Any) -> None:
+    """Only a warning, because the caller's step may go on to average between the processes."""
+    if jax.process_count() == 1:
+        return
+    with take_current_trace():  # JAX gives the context's devices only outside jit.
+        concrete = mesh if isinstance(mesh, Mesh) else jax.sharding.get_mesh()
+    is_local = (
+        mesh.size <= jax.local_device_count() if concrete.empty else not concrete.is_multi_process
+    )
+    if is_local:
+        warnings.warn(
+            "The mesh has only this process's devices, so gr.value_and_grad does not reduce between "
+            "processes, and each will train a model of its own. Build the mesh from jax.devices().",
+            stacklevel=5,
+        )
 
 
-def _cut(grid: Grid, path: str, x: Any) -> Any:
-    x = jnp.asarray(x)
-    if x.ndim and (not len(x) or len(x) % grid.replicas):
+def _split_module(model: PyTree) -> tuple[Any, PyTree, PyTree]:
+    """A live Flax NNX module's graph, parameters and other state. Any other model is all parameters."""
+    if not is_live_module(model):
+        refuse_live_modules(model, "params")
+        return None, model, None
+    nnx = sys.modules["flax.nnx"]
+    graph, params, rest = nnx.split(model, nnx.Param, ...)
+    return graph, params, rest
+
+
+def _cut(grid: ReplicaMesh, path: str, x: Any) -> Array:
+    """Gives a leaf of the batch a row for each replica. A scalar goes to all as it is."""
+    array = jnp.asarray(x)
+    if array.ndim and (not len(array) or len(array) % grid.replicas):
         raise ValueError(
-            f"{path} has {len(x)} examples, which do not divide among {grid.replicas} replicas. "
+            f"{path} has {len(array)} examples, which do not divide among {grid.replicas} replicas. "
             f"Use a multiple of {grid.replicas}, and pass anything else after the batch."
         )
-    if not x.ndim:
-        return x
-    rest = less(P(*jax.typeof(x).sharding.spec[1:]), grid.names)
-    parts = grid.replicas, len(x) // grid.replicas
-    return grid.retyped(x, P(grid.names, *rest)).reshape(*parts, *x.shape[1:])
-
-
-def _exchange(shards: Shards, grads: Any, state: GradState) -> tuple[Any, GradState]:
-    if state.windows.shape != (shards.grid.replicas,):
-        raise ValueError(
-            f"The state was made for another number of replicas than this mesh's "
-            f"{shards.grid.replicas}. Make it with grad_fn.init(params) on this mesh."
-        )
-
-    def reduce(state: ReducerState, grads: Any, **split: Any) -> Any:
-        window = reduce_window(shards.reducer, grads, state, **split)
-        return window.state, window.grads, None
-
-    specs = (shards.stacked_specs(grads),)
-    after, reduced, _ = shards.exchange(
-        reduce, grads, state.reducer, state.layout, ".reducer", (grads,), specs, None
-    )
-    return reduced, state._replace(reducer=after)
-
-
-def _exchange_once(shards: Shards, grads: Any, params: Any, is_known: bool) -> Any:
-    """Reduces without state. Auto axes tell a parameter's sharding only while compiling."""
-    grid, reducer, structure = shards.grid, shards.reducer, jax.tree.structure(params)
-    like = jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype), params)
-    order = ready_order(grads)
-
-    def reduce(shards: Shards, blocks: Any) -> Any:
-        own, options = unstacked(blocks), shards.options(like)
-        return reduce_window(reducer, own, reducer.init(own), order=order, **options).grads
-
-    if is_known or grid.mesh.size == 1:
-        in_specs, out_specs = shards.stacked_specs(like), map_by_path(shards.outgoing, like)
-        return grid.blockwise(functools.partial(reduce, shards), (in_specs,), out_specs)(grads)
-
-    def partitioned(mesh: Mesh, operands: Any, _: Any) -> Any:
-        mesh = grid.mesh if mesh.empty else mesh
-        specs = [_spec_on(mesh, x.sharding, x.shape) for x in operands[1]]
-        known = Shards(
-            Grid(mesh, grid.names), reducer, dict(zip(by_path(like), specs, strict=True))
-        )
-
-        def on_blocks(grads: list[Array], _: Any) -> list[Array]:
-            return jax.tree.leaves(reduce(known, jax.tree.unflatten(structure, grads)))
-
-        def named(specs: Any) -> list[NamedSharding]:
-            return [NamedSharding(mesh, spec) for spec in jax.tree.leaves(specs)]
-
-        given = named(known.stacked_specs(like)), named(specs)
-        return mesh, on_blocks, named(map_by_path(known.outgoing, like)), given
-
-    dims = [[f"d{i}_{dim}" for dim in range(x.ndim)] for i, x in enumerate(jax.tree.leaves(like))]
-    alike = tuple(ArrayMapping(*names) for names in dims)
-    stacked = tuple(ArrayMapping("replica", *names) for names in dims)
-    exchange: Any = custom_partitioning(lambda grads, _: [jnp.sum(x, 0, x.dtype) for x in grads])
-    exchange.def_partition(partitioned, sharding_rule=SdyShardingRule(stacked + alike, alike))
-    return jax.tree.unflatten(structure, exchange(jax.tree.leaves(grads), jax.tree.leaves(params)))
-
-
-def _spec_on(mesh: Mesh, sharding: Sharding, shape: tuple[int, ...]) -> P:
-    """`sharding` in terms of the axes of `mesh`, found from where each device's block starts."""
-    if isinstance(sharding, NamedSharding):
-        return sharding.spec
-    blocks = sharding.devices_indices_map(shape)
-    starts = {
-        name: [x.start or 0 for x in blocks[np.take(mesh.devices, 1, axis).flat[0]]]
-        for axis, name in enumerate(mesh.axis_names)
-        if mesh.shape[name] > 1
-    }
-    return P(
-        *(
-            tuple(sorted((x for x in starts if starts[x][dim]), key=lambda x: -starts[x][dim]))
-            or None
-            for dim in range(len(shape))
-        )
+    return (
+        array.reshape(grid.replicas, len(array) // grid.replicas, *array.shape[1:])
+        if array.ndim
+        else array
     )

@@ -1,0 +1,265 @@
+"""Puts a batch, shared arguments and a state on the devices of a `TrainStep`."""
+
+import contextlib
+import functools
+import warnings
+import weakref
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import numpy as np
+from jax import Array
+from jax.sharding import Mesh, NamedSharding
+from jax.sharding import PartitionSpec as P
+
+from gradreduce import cluster
+from gradreduce.core.dtypes import is_key
+from gradreduce.core.paths import PyTree
+from gradreduce.core.row_tensor import refuse_narrowing
+from gradreduce.training._mesh import (
+    Names,
+    ReplicaMesh,
+    Specs,
+    mesh_context,
+    named_in,
+    restacked,
+    sharding_of,
+    split_specs,
+    without_axes,
+)
+from gradreduce.training._partition import Frozen, freeze, map_by_path, with_arrays_for
+from gradreduce.training._replicas import (
+    along_devices,
+    dtype_of,
+    from_each_device,
+    from_host,
+    on_one_device,
+    stack_on,
+    stacked_copies,
+    stacked_rows,
+    to_host,
+)
+
+
+def find_mesh(names: Names, tree: PyTree) -> Mesh | None:
+    """The mesh that `tree` is split over, or else the context's, if it has the axes `names`."""
+    meshes = [x.mesh for x in map(sharding_of, jax.tree.leaves(tree)) if x and named_in(x.spec)]
+    with contextlib.suppress(ValueError):  # JAX is tracing.
+        meshes.append(jax.sharding.get_mesh())
+    return next((x for x in meshes if isinstance(x, Mesh) and {*names} <= {*x.axis_names}), None)
+
+
+class Feeder:
+    """Without a mesh, every device is a replica, and each process holds arrays as pmap gives them.
+
+    Those have a row for each of its own devices only. `to_job` joins them into global arrays for
+    the compiled step, and `from_job` takes the results apart again. Neither copies anything.
+    """
+
+    def __init__(self, names: Names, mesh: Mesh | None) -> None:
+        self.names, self.mesh = names, mesh
+        self._copies: dict[int, Array] = {}
+        if mesh is not None:
+            ReplicaMesh(mesh, names)  # refuses a mesh without those axes
+
+    @functools.cached_property
+    def job(self) -> ReplicaMesh:
+        """The mesh that the step runs on. It is found late, as that starts JAX's devices."""
+        if self.mesh is None and len(self.names) > 1:
+            raise ValueError(f"Reducing over several axes, {self.names}, needs mesh=.")
+        devices = sorted(jax.devices(), key=lambda device: device.process_index)
+        mesh = self.mesh or Mesh(np.array(devices), self.names)
+        if (count := len({x.process_index for x in mesh.devices.flat})) < jax.process_count():
+            raise ValueError(
+                f"The mesh has the devices of {count} of this job's {jax.process_count()} "
+                f"processes, so they would train different models. Build it from jax.devices(), "
+                f"not jax.local_devices(). To train apart on purpose, call "
+                f"gr.init(num_processes=1) in place of gr.init()."
+            )
+        return ReplicaMesh(mesh, self.names)
+
+    @functools.cached_property
+    def grid(self) -> ReplicaMesh:
+        """The mesh of the arrays that the user holds."""
+        if self.mesh is not None or not self.job.mesh.is_multi_process:
+            return self.job
+        return ReplicaMesh(Mesh(np.array(jax.local_devices()), self.names), self.names)
+
+    @functools.cached_property
+    def own_rows(self) -> list[int]:
+        """The replicas of `grid` that this process has devices of."""
+        sharding = self.grid.sharding(P(self.names))
+        indices = sharding.addressable_devices_indices_map((self.grid.replicas,)).values()
+        return sorted({index[0].start or 0 for index in indices if index})
+
+    @functools.cached_property
+    def spans_processes(self) -> bool:
+        return cluster.size() > 1
+
+    def to_job(self, tree: PyTree) -> PyTree:
+        return tree if self.grid is self.job else jax.tree.map(self._mover(self.job), tree)
+
+    def from_job(self, tree: PyTree) -> PyTree:
+        return tree if self.grid is self.job else jax.tree.map(self._mover(self.grid), tree)
+
+    def _mover(self, grid: ReplicaMesh) -> Any:
+        stacked, whole = grid.sharding(P(self.names)), grid.sharding(P())
+
+        def moved(x: Any) -> Any:
+            is_stacked = x.sharding is not None and bool(x.sharding.spec and x.sharding.spec[0])
+            shape, sharding = (
+                ((grid.replicas, *x.shape[1:]), stacked) if is_stacked else (x.shape, whole)
+            )
+            if isinstance(x, jax.ShapeDtypeStruct):
+                return jax.ShapeDtypeStruct(shape, x.dtype, sharding=sharding)
+            shards = [shard.data for shard in x.addressable_shards]
+            return jax.make_array_from_single_device_arrays(shape, sharding, shards)
+
+        return moved
+
+    def placed(self, x: Any, sharding: NamedSharding) -> Any:
+        """A leaf of a state, with the sharding that it should have."""
+        if isinstance(x, jax.core.Tracer) or getattr(x, "sharding", None) == sharding:
+            return x
+        if isinstance(x, jax.ShapeDtypeStruct):
+            return x.update(sharding=sharding)
+        return jax.device_put(x, sharding)
+
+    def stored(self, x: Any, spec: P | None) -> Array:
+        """A copy of `x` for a state. It is stacked by replica, unless `spec` splits it over them."""
+        grid = self.grid
+        if spec is None:
+            return stacked_copies(x, grid.replicas, grid.sharding(P(self.names)))
+        placed: Array = jax.device_put(x, grid.sharding(spec))
+        if grid.is_sharded(spec):
+            return placed.copy()
+        return _with_replica_axis(grid.sharding(spec), grid.stacked(spec))(placed)
+
+    def kept_specs(self, tree: PyTree, name: str) -> Specs:
+        """How the leaves of `tree` are split, where the mesh has the axes for it."""
+        specs, names = split_specs(tree), () if self.mesh is None else self.mesh.axis_names
+        lost = [path for path, spec in specs.items() if not {*named_in(spec)} <= {*names}]
+        if lost:
+            warnings.warn(
+                f"{name}{lost[0]} is split as {specs[lost[0]]}, over axes that this step does not "
+                f"have, so every device gets all of it. Give TrainStep its mesh as mesh=.",
+                stacklevel=2,
+            )
+        return {path: spec for path, spec in specs.items() if path not in lost}
+
+    def shared(self, arguments: tuple[PyTree, ...], slow_axes: Names) -> Frozen:
+        """The arguments after the batch, on the mesh. They stay split, except over `slow_axes`."""
+
+        def placed(path: str, x: Any) -> Any:
+            sharding, whole = sharding_of(x), self.grid.sharding(P())
+            is_placed = sharding is not None and sharding.mesh == self.mesh
+            is_placed = is_placed and not {*named_in(sharding.spec)} & {*slow_axes}
+            if is_placed or isinstance(x, jax.core.Tracer | jax.ShapeDtypeStruct):
+                return x
+            if not isinstance(x, Array):  # A NumPy array may change, so its copy is not kept.
+                return from_each_device(to_host(x), np.shape(x), whole)
+            if id(x) not in self._copies:
+                if specs := self.kept_specs(x, "A shared argument"):
+                    copy = jax.device_put(x, self.grid.sharding(without_axes(specs[""], slow_axes)))
+                else:
+                    copy = from_each_device(on_one_device(x), x.shape, whole)
+                self._copies[id(x)] = copy
+                weakref.finalize(x, self._copies.pop, id(x))
+            return self._copies[id(x)]
+
+        map_by_path(lambda path, x: refuse_narrowing(x, path), arguments, "shared", is_leaf=None)
+        with mesh_context(None):
+            frozen: Frozen = map_by_path(
+                placed, freeze(with_arrays_for(int | float | complex, arguments))
+            )
+        return frozen
+
+    def split(self, batch: PyTree) -> PyTree:
+        """Cuts each array into a row for each of this process's replicas. Scalars go to all."""
+        with mesh_context(None):
+            return map_by_path(self._split, batch, "batch", is_leaf=None)
+
+    def _split(self, path: str, x: Any) -> Any:
+        check_batch_leaf(path, x)
+        own, rows, sharding = self.own_rows, self.grid.replicas, self.grid.sharding(P(self.names))
+        is_abstract = isinstance(x, jax.ShapeDtypeStruct)
+        if not np.shape(x):
+            if is_abstract:
+                return jax.ShapeDtypeStruct((rows,), x.dtype, sharding=sharding)
+            return stacked_copies(x, rows, sharding)
+        is_global = isinstance(x, Array) and (
+            x.is_fully_addressable
+            if sharding.is_fully_addressable
+            else x.sharding.device_set == sharding.device_set
+        )
+        x = x if is_global or is_abstract else own_examples(x)
+        count, parts = x.shape[0], rows if is_global else len(own)
+        if not count or count % parts:
+            raise ValueError(
+                f"{path} has {count} examples, which do not divide among {parts} devices. Use a "
+                f"multiple of {parts}, or pad the batch and give TrainStep a weight_fn that counts "
+                f"the real examples."
+            )
+        shape, given = (count // parts, *x.shape[1:]), sharding_of(x)
+        # Under FSDP over another axis, a replica's own examples are split over that one.
+        spec = given.spec if given is not None and given.mesh == self.mesh else P()
+        stacked = self.grid.stacked(spec)
+        if is_abstract:
+            return jax.ShapeDtypeStruct(
+                (rows, *shape), x.dtype, sharding=self.grid.sharding(stacked)
+            )
+        if is_global:
+            flat = self.grid.sharding(P(named_in(P(*stacked[:2])), *stacked[2:]))
+            return _with_replica_axis(flat, stacked)(jax.device_put(x, flat))
+        if sharding.is_fully_addressable:
+            return jax.device_put(x.reshape(parts, *shape), sharding)
+        data = to_host(x.reshape(parts, *shape))
+        return stack_on(sharding, rows, lambda i: data[own.index(i)], data[0], dtype_of(x))
+
+    def readable(self, tree: PyTree) -> PyTree:
+        """This process's rows of stacked results, in arrays that can be indexed and read."""
+
+        def rows(x: Array) -> Any:
+            if self.mesh is None or isinstance(x, jax.core.Tracer):
+                return x
+            if x.is_fully_addressable:
+                is_typed = bool(set(self.names) & set(self.mesh.explicit_axes))
+                return jax.device_put(x, self.grid.sharding(P())) if is_typed else x
+            held = {shard.index[0].start or 0: shard for shard in x.addressable_shards}
+            shards = [held[row] for row in self.own_rows]
+            sharding = along_devices([shard.device for shard in shards])
+            shape = len(shards), *x.shape[1:]
+            return jax.make_array_from_single_device_arrays(
+                shape, sharding, [s.data for s in shards]
+            )
+
+        with mesh_context(None):
+            return jax.tree.map(rows, tree)
+
+
+@functools.cache
+def _with_replica_axis(sharding: NamedSharding, stacked: P) -> Callable[[Array], Array]:
+    """The program that gives each device's shard a leading axis. It sends nothing."""
+    mapped = jax.shard_map(
+        restacked, mesh=sharding.mesh, in_specs=sharding.spec, out_specs=stacked, check_vma=False
+    )
+    return jax.jit(mapped, out_shardings=NamedSharding(sharding.mesh, stacked))
+
+
+def check_batch_leaf(path: str, x: Any) -> None:
+    if not hasattr(x, "shape") and not isinstance(x, int | float | complex):
+        raise TypeError(
+            f"{path} is {type(x).__name__}, but a batch holds only arrays and numbers. Convert it "
+            f"or leave it out."
+        )
+    refuse_narrowing(x, path)
+
+
+def own_examples(x: Any) -> Any:
+    """A batch's leaf on the host. Of a global array, that is the rows that this process holds."""
+    if not isinstance(x, Array):
+        return np.asarray(x)
+    is_own = x.is_fully_addressable or not x.ndim
+    data = to_host(x) if is_own else stacked_rows(x)
+    return from_host(data, x.dtype) if is_key(x.dtype) else data

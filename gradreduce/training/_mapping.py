@@ -1,0 +1,114 @@
+"""Runs one replica's function on all replicas. This is the only place that chooses how."""
+
+import warnings
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import jax
+from jax import Array
+from jax.extend import core
+from jax.sharding import PartitionSpec as P
+
+from gradreduce.core.paths import PyTree, by_path
+from gradreduce.training._backward_pass import PerLayer, made_in_loops, run_per_layer
+from gradreduce.training._jaxprs import all_equations, obstacle_to_vmap
+from gradreduce.training._mesh import Names, ReplicaMesh, Split, restacked
+from gradreduce.training._retracing import Retargeting, Traced, trace_replica
+
+# JAX lowers these only where the compiler has no axis left to split them over.
+_NEED_ALL_AXES_MANUAL = ("pure_callback", "io_callback", "custom_partitioning", "pallas_call")
+
+
+def map_replicas(
+    grid: ReplicaMesh,
+    function: Callable[..., tuple[PyTree, PyTree]],
+    args: tuple[PyTree, ...],
+    splits: tuple[PyTree, ...],
+    per_layer: Mapping[str, PerLayer] | None = None,
+) -> tuple[PyTree, PyTree, frozenset[str]]:
+    """Calls `function(*args)` for each replica, and stacks its two results. All axes must be Auto.
+
+    Args:
+        splits: A prefix of `args` that has a `Split` for each leaf.
+        per_layer: By its path in the first result, a way to reduce a leaf over the replicas. It is
+            used where that saves memory: under vmap, for a leaf that a loop makes layer by layer.
+
+    Returns:
+        The two results, and the paths of the leaves that were reduced, which have no replica axis.
+    """
+    leaves, structure = jax.tree.flatten(args)
+    flat_splits = jax.tree.leaves(jax.tree.broadcast(splits, args))
+    traced = trace_replica(
+        grid, lambda *xs: function(*jax.tree.unflatten(structure, xs)), leaves, flat_splits
+    )
+    consts = traced.jaxpr.consts
+    manual = _manual_axes(grid, traced, [*flat_splits, *map(Split.of, consts)])
+    jaxpr = traced.jaxpr if traced.is_manual else Retargeting(grid, manual)(traced.jaxpr)
+    is_stacked, paths = [x.is_stacked for x in flat_splits], list(by_path(traced.shapes[0]))
+
+    wanted = {i: per_layer[x] for i, x in enumerate(paths) if per_layer and x in per_layer}
+    reduced = {} if manual else {i: wanted[i] for i in made_in_loops(jaxpr, wanted)}
+    if manual:
+        results = _by_shard_map(grid, jaxpr, leaves, is_stacked, manual)
+    else:
+        results = _by_vmap(grid, jaxpr, leaves, is_stacked, reduced)
+    first, second = jax.tree.unflatten(jax.tree.structure(traced.shapes), results)
+    return first, second, frozenset(paths[i] for i in reduced)
+
+
+def _manual_axes(grid: ReplicaMesh, traced: Traced, splits: Sequence[Split]) -> Names:
+    """The axes to map with shard_map. With none, the replicas are mapped with vmap."""
+    everything: Names = grid.mesh.axis_names
+    if traced.is_manual:
+        return everything
+    # shard_map would gather all of an argument that is split over the replicas before it starts.
+    # Under vmap the compiler gathers each layer as it is needed.
+    whole = [split for split in splits if not split.is_stacked]
+    is_sharded = any(grid.is_sharded(split.spec) for split in whole)
+    if is_sharded or any(split.is_hidden for split in whole):
+        if (obstacle := obstacle_to_vmap(traced.jaxpr)) is None:
+            return ()
+        if is_sharded and grid.replicas > 1:
+            warnings.warn(
+                f"jax.vmap cannot run {obstacle}, so each device gathers all weights that are "
+                f"split over the replicas' axes {grid.names}. To save that memory, split them "
+                f"over an axis of the mesh that the reducer does not have.",
+                stacklevel=2,
+            )
+    used = {x.primitive.name for x in all_equations(traced.jaxpr.eqns, skipping="shard_map")}
+    needy = [name for name in _NEED_ALL_AXES_MANUAL if name in used]
+    if needy and "shard_map" in used and "callback" in needy[0]:
+        raise ValueError(
+            f"JAX runs {needy[0]} only where all axes of the mesh are manual, but the loss has a "
+            f"shard_map of its own that needs one of them. Move the callback into a shard_map "
+            f"over all of the model's axes {grid.model_names}."
+        )
+    return everything if needy and "shard_map" not in used else grid.names
+
+
+def _by_shard_map(
+    grid: ReplicaMesh, jaxpr: Any, args: list[Array], is_stacked: list[bool], manual: Names
+) -> list[Array]:
+    def one_replica(*args: Array) -> list[Array]:
+        own = (x[0] if flag else x for x, flag in zip(args, is_stacked, strict=True))
+        results: list[Array] = restacked(core.jaxpr_as_fun(jaxpr)(*own))
+        return results
+
+    in_specs = tuple(P(grid.names) if flag else P() for flag in is_stacked)
+    return list(grid.shard_map(one_replica, in_specs, P(grid.names), manual)(*args))
+
+
+def _by_vmap(
+    grid: ReplicaMesh,
+    jaxpr: Any,
+    args: list[Array],
+    is_stacked: list[bool],
+    reduced: Mapping[int, PerLayer],
+) -> list[Array]:
+    in_axes = tuple(0 if flag else None for flag in is_stacked)
+    out_axes = [None if i in reduced else 0 for i in range(len(jaxpr.out_avals))]
+    mapped = grid.vmap(lambda *own: run_per_layer(jaxpr, own, reduced), in_axes, out_axes)
+    results = mapped(
+        *(grid.by_replica(x) if f else x for x, f in zip(args, is_stacked, strict=True))
+    )
+    return [x if i in reduced else grid.by_replica(x) for i, x in enumerate(results)]

@@ -1,0 +1,303 @@
+"""The first two stages of a step: each replica's gradient, then the exchange.
+
+`TrainStep` and `gr.value_and_grad` both get their gradients here. It works on global arrays.
+"""
+
+import dataclasses
+import functools
+from collections.abc import Callable, Collection
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+from jax.sharding import PartitionSpec as P
+
+from gradreduce.core.axis import Axis
+from gradreduce.core.dtypes import widen
+from gradreduce.core.paths import PyTree, by_path
+from gradreduce.core.row_tensor import RowTensor, is_rows, map_values, with_parts
+from gradreduce.reducer import (
+    DistributedGradReducer,
+    ReducerState,
+    Reduction,
+    flush_window,
+    keeps_state,
+    reduce_window,
+    sent_exactly,
+    share,
+    slice_reducers,
+    starts_window,
+    weighted,
+)
+from gradreduce.sparse import Rows
+from gradreduce.training._backward_pass import CASTS, PerLayer
+from gradreduce.training._gradient import LossOutputs, differentiate
+from gradreduce.training._mapping import map_replicas
+from gradreduce.training._mesh import ReplicaMesh, Specs, Split
+from gradreduce.training._partition import average, map_by_path, without
+from gradreduce.training._shards import Shards, reduce_like
+
+_NEGLIGIBLE = 2.0**-56  # a part of a weight that even float64 rounds away
+
+
+class Inputs(NamedTuple):
+    """What a replica's loss is computed from."""
+
+    params: PyTree
+    batch: PyTree
+    others: PyTree  # anything else that the loss reads
+
+
+class Weight(NamedTuple):
+    own: Array
+    mean: Array  # over all replicas
+
+
+class Totals(NamedTuple):
+    """What all replicas learn from an exchange, beside the gradient. A flush has only the flags."""
+
+    counts: Array | None  # whether to update now; None where every step does
+    skipped: Array  # whether a window has just been thrown away because it overflowed
+    starts_window: Array | None = None
+    loss: Array | None = None
+    weight: Array | None = None
+    model_state: dict[str, Array] | None = None
+
+
+class Reduced(NamedTuple):
+    state: ReducerState | None
+    grads: PyTree
+    totals: Totals
+    aux: PyTree = None
+
+
+@dataclass(frozen=True)
+class ReducedGradient:
+    """A loss, and how its gradient is to be reduced.
+
+    Attributes:
+        loss_fn: Gives one replica's loss.
+        model_state_specs: How the model state that the loss returns is split.
+        frozen: The parameters whose gradients the optimizer does not use.
+        unsent: Those of them that are not reduced either.
+    """
+
+    shards: Shards
+    loss_fn: Callable[[Inputs], LossOutputs]
+    weight_fn: Callable[[PyTree], Any] | None = None
+    rows: Rows | None = None
+    model_state_specs: Specs = field(default_factory=dict)
+    frozen: Collection[str] = ()
+    unsent: Collection[str] = ()
+
+    @property
+    def grid(self) -> ReplicaMesh:
+        return self.shards.grid
+
+    @property
+    def reducer(self) -> DistributedGradReducer:
+        return self.shards.reducer
+
+    def __call__(
+        self, state: ReducerState | None, inputs: Inputs, splits: Inputs, scale: Array | None = None
+    ) -> Reduced:
+        """With a loss `scale`, a window that overflows is thrown away."""
+        own_splits: dict[str, Split] = by_path(splits.params)
+        exact, sliced = self._reducible_early(inputs.params, own_splits)
+        per_layer = {path: PerLayer(self._mean) for path in exact} | {
+            path: PerLayer(functools.partial(self._send_layer, reducer, inputs.params, path), CASTS)
+            for path, reducer in sliced.items()
+        }
+        grads, (outputs, weight), done = map_replicas(
+            self.grid, self.own_gradient, (inputs, scale), (splits, Split(P())), per_layer
+        )
+        # For a complex parameter, the loss rises along the conjugate of what JAX returns.
+        grads = map_by_path(lambda _, x: map_values(jnp.conj, _unscaled(x, scale)), grads)
+
+        # The compiler takes exact sums as it would under plain jit.
+        count, own = self.grid.replicas, by_path(grads)
+        factor = count / (self.reducer.degree or count) if self.reducer.mean else count
+        early = {x: factor * (own[x] if x in done else widen(own[x]).mean(0)) for x in exact}
+        early |= {path: own[path] for path in done - exact}
+        is_hidden = any(split.is_hidden for split in own_splits.values())
+        if is_hidden and self.grid.mesh.size > 1 and own.keys() - early.keys():
+            early |= by_path(
+                reduce_like(self.grid, self.reducer, without(grads, early), inputs.params)
+            )
+        params = by_path(inputs.params)
+        early = {path: early[path].astype(x.dtype) for path, x in params.items() if path in early}
+
+        state, sent, totals = self._exchange(
+            state, without(grads, early), outputs, weight, inputs.params, scale
+        )
+        if early and scale is not None:
+            totals = _after_overflow_check(totals, early)
+        reduced = by_path(sent, is_rows) | early
+
+        def placed(path: str, _: Array) -> Array | RowTensor:
+            grad, spec = reduced[path], self.shards.specs.get(path)
+            if own_splits[path].is_hidden:
+                # The compiler carries the parameter's sharding over, then drops the selection.
+                return lax.select(jnp.ones(grad.shape, bool), grad, params[path])
+            is_placed = spec is None or is_rows(grad) or path in self.shards.local
+            return grad if is_placed else lax.with_sharding_constraint(grad, spec)
+
+        return Reduced(state, map_by_path(placed, grads), totals, outputs.aux)
+
+    def own_gradient(
+        self, inputs: Inputs, scale: Array | None
+    ) -> tuple[PyTree, tuple[LossOutputs, Weight | None]]:
+        """One replica's gradient. The mean of these is that of the scaled, weighted mean loss.
+
+        The weight goes in before the backward pass, so this holds for a loss with collectives too.
+        """
+        axis, weight = Axis.bind(self.grid.names), None
+        factor: Array | float = 1.0 if scale is None else scale
+        if self.weight_fn is not None:
+            own = _checked_weight(self.weight_fn(inputs.batch), inputs.params)
+            weight = Weight(own, axis.sum(own) / axis.size)
+            factor = factor * share(*weight)
+        grads, outputs = differentiate(
+            lambda params: self.loss_fn(inputs._replace(params=params)),
+            inputs.params,
+            axis,
+            factor=factor,
+            is_empty=None if weight is None else weight.own == 0,
+            rows=None if self.rows is None else functools.partial(self.rows, inputs.batch),
+            frozen=self.frozen,
+        )
+        return without(grads, self.unsent), (outputs, weight)
+
+    def own_objective(self, inputs: Inputs, scale: Array | None) -> tuple[Array, PyTree]:
+        """A loss and a gradient whose sums over the replicas are those of the whole batch."""
+        whole = dataclasses.replace(self, rows=None, unsent=())
+        grads, (outputs, weight) = whole.own_gradient(inputs, scale)
+        loss = widen(outputs.loss) if weight is None else weighted(outputs.loss, share(*weight))
+        count = self.grid.replicas
+        return loss / count, jax.tree.map(lambda x: widen(_unscaled(x, scale)) / count, grads)
+
+    def flush(self, state: ReducerState, params: PyTree, skips_overflow: bool) -> Reduced:
+        """Ends the current window with the gradients that it holds."""
+
+        def one_step(path: str, _: Array) -> Any:
+            held = state.accumulated.get(path)
+            if not is_rows(held):
+                return held
+            count = held.indices.shape[1] // self.reducer.accumulation_steps
+            return with_parts(held, indices=held.indices[:, :count], values=held.values[:, :count])
+
+        def end_window(state: ReducerState, like: PyTree, _: None, **options: Any) -> PyTree:
+            options |= {"skip_overflow": skips_overflow, "like": params}
+            window = flush_window(self.reducer, like, state, **options)
+            return window.state, window.grads, Totals(*_flags(window))
+
+        like = map_by_path(one_step, params)
+        return Reduced(*self.shards.exchange(end_window, state, like, None, None, P()))
+
+    def _reducible_early(
+        self, params: PyTree, splits: dict[str, Split]
+    ) -> tuple[frozenset[str], dict[str, DistributedGradReducer]]:
+        """The uncompressed leaves, and the 16-bit ones, that may be reduced layer by layer.
+
+        Under FSDP, a replica's own gradient is larger than all else that a device holds. Only a
+        reducer that keeps state, such as a residual, needs all of it at once.
+        """
+        sharded = [
+            x for x, own in splits.items() if own.is_hidden or self.grid.is_sharded(own.spec)
+        ]
+        if not sharded or self.rows is not None or self.reducer.warmup_steps:
+            return frozenset(), {}
+        shapes = map_by_path(
+            lambda path, x: jax.ShapeDtypeStruct(x.shape[splits[path].is_stacked :], x.dtype),
+            params,
+        )
+        like = self.shards.shard_shapes(without(shapes, self.unsent))
+        if keeps_state(self.reducer, like):
+            return frozenset(), {}
+        sliced = {
+            path: x for path, x in slice_reducers(self.reducer, like).items() if path in sharded
+        }
+        return sent_exactly(self.reducer, like), sliced if self.grid.replicas > 1 else {}
+
+    def _mean(self, x: Array) -> Array:
+        return (Axis.bind(self.grid.names).sum(widen(x)) / self.grid.replicas).astype(x.dtype)
+
+    def _send_layer(
+        self, reducer: DistributedGradReducer, params: PyTree, path: str, x: Array
+    ) -> Array:
+        # This runs under vmap, where a gather sends nothing: it gives back the stacked array.
+        stacked = self.grid.by_replica(Axis.bind(self.grid.names).gather(x))
+        reduced: Array = reduce_like(self.grid, reducer, stacked, by_path(params)[path])
+        return reduced
+
+    def _exchange(
+        self,
+        state: ReducerState | None,
+        grads: PyTree,
+        outputs: LossOutputs,
+        weight: Weight | None,
+        params: PyTree,
+        scale: Array | None,
+    ) -> tuple[ReducerState | None, PyTree, Totals]:
+        """Reduces the stacked gradients, and averages the losses and the model state."""
+
+        def on_shards(state: Any, grads: PyTree, others: PyTree, **options: Any) -> PyTree:
+            axis, (loss, model_state, weight) = Axis.bind(self.grid.names), others
+            own, reducers_weight = None, None
+            if weight is not None:
+                own, (grads, reducers_weight) = weight.own, self._unweighted(grads, weight)
+            before = self.reducer.init(grads) if state is None else state
+            # Unscaled gradients are in float32, and may yet overflow their parameters' dtypes.
+            options |= {"skip_overflow": scale is not None, "like": params}
+            window = reduce_window(self.reducer, grads, before, reducers_weight, **options)
+            loss, model_state = average((widen(loss), model_state), own, axis)
+            total = None if own is None else axis.sum(own)
+            totals = Totals(*_flags(window), starts_window(before), loss, total, model_state)
+            return None if state is None else window.state, window.grads, totals
+
+        each, changed = P(self.grid.names), outputs.model_state
+        stacked = {path: self.grid.stacked(self.model_state_specs.get(path)) for path in changed}
+        common = Totals._make([P()] * 5 + [{path: P(*x[1:]) for path, x in stacked.items()}])
+        others = outputs.loss, changed, weight
+        return self.shards.exchange(on_shards, state, grads, others, (each, stacked, each), common)
+
+    def _unweighted(self, grads: PyTree, weight: Weight) -> tuple[PyTree, Array]:
+        """Takes the replica's weight out of its gradient, as the reducer will put it in again."""
+        # Through collectives even an empty replica has a part in the gradient. So it gets a weight
+        # too small to change any sum, and its gradient is enlarged to match.
+        nonzero = jnp.where(weight.own == 0, weight.mean * _NEGLIGIBLE, weight.own)
+
+        def unweighted(path: str, grad: Array | RowTensor) -> Array | RowTensor:
+            own = weight.own if path in self.shards.local else nonzero
+            return map_values(lambda x: weighted(x, share(weight.mean, own)), grad)
+
+        return map_by_path(unweighted, grads), nonzero
+
+
+def _unscaled(grad: Any, scale: Array | None) -> Any:
+    return grad if scale is None else map_values(lambda x: widen(x) / scale, grad)
+
+
+def _flags(window: Reduction) -> tuple[Array | None, Array]:
+    counts = None if window.counts is True else jnp.asarray(window.counts)
+    return counts, jnp.asarray(window.overflowed)
+
+
+def _after_overflow_check(totals: Totals, grads: dict[str, Array]) -> Totals:
+    """Adds the check of gradients that the reducer has not seen. It has no state to roll back."""
+    assert totals.counts is not None
+    is_finite = jnp.stack([jnp.isfinite(x).all() for x in grads.values()]).all()
+    skipped = totals.skipped | (totals.counts & ~is_finite)
+    return totals._replace(counts=totals.counts & is_finite, skipped=skipped)
+
+
+def _checked_weight(weight: Any, params: PyTree) -> Array:
+    if jnp.ndim(weight) != 0:
+        raise ValueError(
+            f"weight must be one number for each replica; got shape {jnp.shape(weight)}. "
+            f"Return its sum from weight_fn, such as the number of real examples."
+        )
+    is_double = any(x.dtype in (jnp.float64, jnp.complex128) for x in jax.tree.leaves(params))
+    return jnp.asarray(weight, jnp.float64 if is_double else jnp.float32)

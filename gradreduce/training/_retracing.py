@@ -1,0 +1,224 @@
+"""Traces one replica's function for the mesh that it was written for, to run it on another.
+
+A model written for plain jit states its shardings in terms of the whole mesh, so it may name the
+replicas' axes, as in `with_sharding_constraint(x, P("data"))`. Within one replica those names mean
+nothing, and both `shard_map` and `vmap` refuse them. So the function is traced on the user's mesh,
+and its jaxpr is copied without them. The copy changes only where values lie, never what they are.
+"""
+
+import functools
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+from jax import Array, lax
+from jax.core import ShapedArray
+from jax.extend import core
+from jax.extend.core import JaxprEqn
+from jax.sharding import AbstractMesh, AxisType, Mesh, NamedSharding
+from jax.sharding import PartitionSpec as P
+
+from gradreduce.core.paths import PyTree
+from gradreduce.training._jaxprs import AnyJaxpr, all_equations, has_shard_map, mapped_axes
+from gradreduce.training._mesh import (
+    Names,
+    ReplicaMesh,
+    Split,
+    named_in,
+    sharding_of,
+    with_manual_axes,
+    without_axes,
+)
+
+_SPARE_AXIS = "_replicas"
+_READ_WEIGHTS = ("dot_general", "conv_general_dilated", "gather")
+_ALL_REDUCES = ("psum", "pmax", "pmin")
+
+_INNER_SHARD_MAP = (
+    "The loss sees one replica's part of the batch, so a shard_map inside it cannot split arrays "
+    "or run collectives over the replicas' axes {}. Leave them out of its specs and its axis_names."
+)
+
+
+class Traced(NamedTuple):
+    jaxpr: AnyJaxpr  # with the constants that the function closes over
+    shapes: PyTree  # of its results
+    is_manual: bool  # whether it was traced as inside a shard_map over all axes
+
+
+def trace_replica(
+    grid: ReplicaMesh, function: Callable[..., PyTree], args: list[Array], splits: Sequence[Split]
+) -> Traced:
+    """Traces `function` for one replica's part of `args`, with the replicas' axes bound.
+
+    JAX cannot tell which kind of mesh a function was written for except by tracing it, so it gets
+    the first that it accepts. The numbers that it computes are the same on each.
+    """
+    errors = []
+    for mesh, has_replica_types in _meshes_for(grid, splits):
+        types = [
+            _type_on(mesh, x, split, grid.names, has_replica_types)
+            for x, split in zip(args, splits, strict=True)
+        ]
+        axes = [(name, grid.mesh.shape[name]) for name in mesh.manual_axes or grid.names]
+        try:
+            with jax.sharding.use_abstract_mesh(mesh):
+                jaxpr, shapes = jax.make_jaxpr(function, axis_env=axes, return_shape=True)(*types)
+        except Exception as error:
+            errors.append((bool(mesh.manual_axes), error))
+            continue
+        # A shard_map in the model needs an axis that is not manual yet.
+        if not (mesh.manual_axes and has_shard_map(jaxpr)):
+            return Traced(jaxpr, shapes, bool(mesh.manual_axes))
+    # The error on the user's own mesh is the one that plain jit would give.
+    _, first = min(errors, key=lambda entry: entry[0])
+    if "shard_map" in str(first):
+        first.add_note(_INNER_SHARD_MAP.format(grid.names))
+    raise first
+
+
+def _meshes_for(grid: ReplicaMesh, splits: Sequence[Split]) -> Iterator[tuple[AbstractMesh, bool]]:
+    """Each mesh to offer, and whether the arguments' types are to name the replicas' axes."""
+    mesh = grid.mesh.abstract_mesh
+    if not any(named_in(split.spec) or split.is_hidden for split in splits):
+        yield with_manual_axes(mesh, mesh.axis_names), False  # for code written for pmap
+    yield mesh, False
+    if set(grid.names) & set(mesh.explicit_axes):
+        # Explicit types must match. A model that names the replicas' axes may need its arguments
+        # typed as plain jit would type them.
+        yield mesh, True
+        # They must also divide, as one replica's examples always do if those axes have length 1.
+        # A spare axis makes up the number of devices, which may not change while tracing.
+        sizes = [1 if name in grid.names else size for name, size in mesh.shape.items()]
+        narrowed = mesh.update(
+            axis_sizes=(*sizes, grid.replicas),
+            axis_names=(*mesh.axis_names, _SPARE_AXIS),
+            axis_types=(*mesh.axis_types, AxisType.Explicit),
+        )
+        yield narrowed, True
+    if mesh.explicit_axes:
+        yield with_manual_axes(mesh, ()), False  # for operations that have no Explicit rule
+
+
+def _type_on(
+    mesh: AbstractMesh, x: Array, split: Split, names: Names, has_replica_types: bool
+) -> jax.ShapeDtypeStruct:
+    aval = jax.typeof(x)
+    shape, spec = aval.shape[split.is_stacked :], split.spec
+    if not has_replica_types:
+        spec = without_axes(spec, names)
+    elif split.is_batch and shape:
+        first, *others = spec or [None]
+        spec = P((*names, *named_in(P(first))), *others)
+    spec = without_axes(spec, (*mesh.auto_axes, *mesh.manual_axes))
+    return jax.ShapeDtypeStruct(
+        shape, aval.dtype, sharding=NamedSharding(mesh, spec), weak_type=aval.weak_type
+    )
+
+
+class Retargeting:
+    """Copies a jaxpr onto a mesh whose axes `manual` are Manual and whose others are Auto.
+
+    With no manual axes, the copy is for `ReplicaMesh.vmap`.
+    """
+
+    def __init__(self, grid: ReplicaMesh, manual: Names) -> None:
+        self._grid, self._manual = grid, manual
+        self._dropped = (*grid.names, *manual)
+        self._copies: dict[int, tuple[Any, Any]] = {}
+
+    def __call__(self, x: Any) -> Any:
+        """The copy of a jaxpr, or of anything that one holds."""
+        # Variables must keep their identity, and a function that is called twice is lowered once.
+        if id(x) not in self._copies:
+            self._copies[id(x)] = x, self._copy(x)
+        return self._copies[id(x)][1]
+
+    def _copy(self, x: Any) -> Any:
+        if isinstance(x, core.ClosedJaxpr | core.Jaxpr):
+            jaxpr = getattr(x, "jaxpr", x)
+            copy = jaxpr.replace(
+                constvars=list(map(self, jaxpr.constvars)),
+                invars=list(map(self, jaxpr.invars)),
+                outvars=list(map(self, jaxpr.outvars)),
+                eqns=[new for old in jaxpr.eqns for new in self._equations(old)],
+            )
+            return core.ClosedJaxpr(copy, list(map(self, x.consts))) if hasattr(x, "consts") else copy
+        if isinstance(x, core.Literal):
+            return core.Literal(self(x.val), self(x.aval))
+        if isinstance(x, np.ndarray):
+            return x.view()  # JAX's own subclass records a mesh, which a view forgets.
+        if isinstance(x, core.Var):
+            return type(x)(self(x.aval))
+        if isinstance(x, Array) and (sharding := sharding_of(x)) and sharding.mesh.explicit_axes:
+            return jax.sharding.reshard(x, P())  # an array that the function closes over
+        if isinstance(x, ShapedArray):
+            return x.update(sharding=self(x.sharding))
+        if hasattr(x, "inner_aval"):  # the type of a jax.Ref
+            return x.update(inner_aval=self(x.inner_aval))
+        if isinstance(x, NamedSharding):
+            spec = without_axes(x.spec, (*self._dropped, *x.mesh.explicit_axes))
+            return x.update(mesh=self(x.mesh), spec=spec)
+        if isinstance(x, Mesh | AbstractMesh) and not x.empty:
+            mesh = self._grid.mesh if _SPARE_AXIS in x.axis_names else x
+            # Inside a shard_map of the model's own, the replicas' axes are manual even under vmap.
+            inner = (*x.manual_axes, *self._grid.names) if x.manual_axes else ()
+            return with_manual_axes(mesh, (*inner, *self._manual))
+        if isinstance(x, tuple) and (type(x) is tuple or hasattr(x, "_make")):
+            return getattr(x, "_make", tuple)(map(self, x))
+        return x
+
+    def _equations(self, old: JaxprEqn) -> list[JaxprEqn]:
+        """The copy of an equation, followed by a sharding constraint if it needs one."""
+        inputs, outputs = list(map(self, old.invars)), list(map(self, old.outvars))
+        params = self._params(old)
+        with old.ctx.manager:
+            mesh = self(jax.sharding.get_abstract_mesh())
+            with jax.sharding.use_abstract_mesh(mesh):
+                new = core.new_jaxpr_eqn(
+                    inputs, outputs, old.primitive, params, old.effects, old.source_info
+                )
+                if not mesh.auto_axes or (spec := self._constraint(old)) is None:
+                    return [new]
+                constrain = functools.partial(lax.with_sharding_constraint, shardings=spec)
+                [constraint] = jax.make_jaxpr(constrain)(outputs[0].aval).eqns
+        free = core.Var(outputs[0].aval)
+        return [new.replace(outvars=[free]), constraint.replace(invars=[free], outvars=outputs)]
+
+    def _constraint(self, old: JaxprEqn) -> P | None:
+        stated = old.params.get("out_sharding") or old.params.get("dst_sharding")
+        if isinstance(stated, NamedSharding) and stated.mesh.explicit_axes:
+            # The axes are now Auto, so what the model said in its types must be said this way.
+            return without_axes(stated.spec, self._dropped, self._emptied)
+        if not self._manual and old.primitive.name in _READ_WEIGHTS:
+            # vmap adds the replicas' axes to this spec. That keeps each replica's activations on
+            # its own devices, so the compiler gathers the weight and does not move them.
+            return P(*[P.UNCONSTRAINED] * old.outvars[0].aval.ndim)
+        return None
+
+    @property
+    def _emptied(self) -> Any:
+        # Under vmap, a weight that the model splits over the replicas must be free to stay so.
+        return None if self._manual else P.UNCONSTRAINED
+
+    def _params(self, old: JaxprEqn) -> dict[str, Any]:
+        name, names = old.primitive.name, set(self._grid.names)
+        params = {key: self(x) for key, x in old.params.items()}
+        if name == "sharding_constraint" and isinstance(old.params["sharding"], NamedSharding):
+            spec = without_axes(old.params["sharding"].spec, self._dropped, self._emptied)
+            params["sharding"] = params["sharding"].update(spec=spec)
+            if "unconstrained_dims" in params:  # JAX 0.10 lists them beside the spec.
+                free = (dim for dim, entry in enumerate(spec) if entry is P.UNCONSTRAINED)
+                params["unconstrained_dims"] = frozenset(free)
+        elif name == "shard_map":
+            key = "newly_manual_axes"
+            specs = *old.params["in_specs"], *old.params["out_specs"]
+            used = {x for spec in specs for x in named_in(spec)} | mapped_axes(all_equations([old]))
+            if used & names & params[key]:
+                raise ValueError(_INNER_SHARD_MAP.format(self._grid.names))
+            params[key] = params[key] - names if self._manual else params[key] | names
+        elif name in _ALL_REDUCES and self._manual and self._grid.replicas == 1:
+            # XLA fails on an all-reduce among one replica where the other axes are Auto.
+            params["axes"] = tuple(axis for axis in params["axes"] if axis not in names)
+        return params

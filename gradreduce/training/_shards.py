@@ -1,0 +1,220 @@
+"""Runs a reducer on each device's shard of each gradient, so that nothing is gathered for it."""
+
+import dataclasses
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+from jax.experimental.custom_partitioning import ArrayMapping, SdyShardingRule, custom_partitioning
+from jax.sharding import Mesh, NamedSharding, Sharding
+from jax.sharding import PartitionSpec as P
+
+from gradreduce.core.paths import PyTree, by_path
+from gradreduce.core.row_tensor import RowTensor, is_rows
+from gradreduce.reducer import DistributedGradReducer, ReducerState, ready_order, reduce_window
+from gradreduce.training._mesh import (
+    ReplicaMesh,
+    Specs,
+    axes_of,
+    named_in,
+    restacked,
+    unstacked,
+    without_axes,
+)
+from gradreduce.training._partition import map_by_path
+
+
+@dataclass(frozen=True)
+class Shards:
+    """A reducer, and how the gradients that it takes and the state that it keeps are split.
+
+    Attributes:
+        specs: How each reduced gradient is wanted, by its path.
+        local: The gradients that the reducer keeps local. They stay stacked by replica.
+        state_specs: How the reducer's state is split after its replica axis, by the path in it.
+        per_shard: The leaves of that state that have a further axis, with a row for each shard.
+    """
+
+    grid: ReplicaMesh
+    reducer: DistributedGradReducer
+    specs: Specs
+    local: frozenset[str] = frozenset()
+    state_specs: Specs = dataclasses.field(default_factory=dict)
+    per_shard: frozenset[str] = frozenset()
+
+    def with_state_for(self, like: PyTree) -> "Shards":
+        """Decides how the reducer's state is split, for gradients shaped `like` these.
+
+        An entry shaped like its shard, as a residual is, is split like its parameter. Any other
+        entry of a split parameter gets an axis with a row for each shard.
+        """
+        shapes = self.shard_shapes(like)
+        grads, specs, per_shard = by_path(shapes, is_rows), {}, set()
+        for path, x in jax.tree.leaves_with_path(jax.eval_shape(self.reducer.init, shapes)):
+            key = getattr(path[1], "key", None) if len(path) > 1 else None
+            if key in grads and named_in(spec := self._incoming(key, grads[key])):
+                name = jax.tree_util.keystr(path)
+                specs[name] = spec if x.shape == grads[key].shape else P(named_in(spec))
+                per_shard |= set() if x.shape == grads[key].shape else {name}
+        return dataclasses.replace(self, state_specs=specs, per_shard=frozenset(per_shard))
+
+    def first_state(self, like: PyTree) -> ReducerState:
+        """The first state of all replicas. It runs under jit."""
+
+        def own() -> ReducerState:
+            return self._with_leading_axes(self.reducer.init(self.shard_shapes(like)))
+
+        state: ReducerState = self.grid.shard_map(own, (), self.first_specs(like))()
+        return state
+
+    def first_specs(self, like: PyTree) -> PyTree:
+        return self.specs_of(jax.eval_shape(self.reducer.init, self.shard_shapes(like)))
+
+    def specs_of(self, state: ReducerState | None) -> PyTree:
+        def spec(path: str, _: Array) -> P:
+            return self.grid.stacked(self.state_specs.get(path))
+
+        return map_by_path(spec, state, is_leaf=None)
+
+    def exchange(
+        self,
+        function: Callable[..., tuple[ReducerState | None, PyTree, PyTree]],
+        state: ReducerState | None,
+        grads: PyTree,
+        others: PyTree,
+        other_specs: PyTree,
+        common_specs: PyTree,
+    ) -> tuple[ReducerState | None, PyTree, PyTree]:
+        """Runs `function(state, grads, others, **options)` on each device's shards.
+
+        The three arguments are stacked by replica, and `options` are those of `reduce_window`. It
+        returns the next state, the reduced gradients, and results that all replicas have in common.
+        """
+        options = self._options(grads, ready_order(grads))
+
+        def without_leading_axes(path: str, x: Array) -> Array:
+            return x[0, 0] if path in self.per_shard else x[0]
+
+        def on_shards(state: ReducerState, *stacked: PyTree) -> PyTree:
+            own = map_by_path(without_leading_axes, state, is_leaf=None)
+            own, reduced, common = function(own, *unstacked(stacked), **options)
+            reduced = map_by_path(
+                lambda path, x: restacked(x) if path in self.local else x, reduced
+            )
+            return self._with_leading_axes(own), reduced, common
+
+        in_specs = self.specs_of(state), self._stacked_specs(grads), other_specs
+        out_specs = self.specs_of(state), map_by_path(self._outgoing, grads), common_specs
+        mapped = self.grid.shard_map(on_shards, in_specs, out_specs)
+        result: tuple[ReducerState | None, PyTree, PyTree] = mapped(state, grads, others)
+        return result
+
+    def _incoming(self, path: str, grad: Array | RowTensor) -> P:
+        """How a replica's own gradient is split. The rows of a sparse one are whole."""
+        return P() if is_rows(grad) else without_axes(self.specs.get(path, P()), self.grid.names)
+
+    def _stacked_specs(self, grads: PyTree) -> PyTree:
+        return map_by_path(lambda path, x: self.grid.stacked(self._incoming(path, x)), grads)
+
+    def _scattered(self, path: str, grad: Array | RowTensor) -> int | None:
+        """The dimension that is split over all replicas, for which a reduce-scatter is enough."""
+        spec = P() if is_rows(grad) else self.specs.get(path, P())
+        dims = (dim for dim, entry in enumerate(spec) if {*self.grid.names} <= {*axes_of(entry)})
+        return next(dims, None)
+
+    def _outgoing(self, path: str, grad: Array | RowTensor) -> P:
+        entries, dim = list(self._incoming(path, grad)), self._scattered(path, grad)
+        if dim is not None:
+            entries[dim] = (*axes_of(entries[dim]), *self.grid.names)
+        return self.grid.stacked(P(*entries)) if path in self.local else P(*entries)
+
+    def _options(self, grads: PyTree, order: list[str]) -> dict[str, Any]:
+        dims = {path: self._scattered(path, x) for path, x in by_path(grads, is_rows).items()}
+        scatter = {path: dim for path, dim in dims.items() if dim is not None}
+        return {"scatter": scatter, "shard_axes": self.grid.model_names, "order": order}
+
+    def shard_shapes(self, like: PyTree) -> PyTree:
+        def shard(path: str, x: Any) -> Any:
+            if is_rows(x):
+                return x
+            shape = self.grid.shard_shape(x.shape, self._incoming(path, x))
+            return jax.ShapeDtypeStruct(shape, x.dtype)
+
+        return map_by_path(shard, like)
+
+    def _with_leading_axes(self, state: PyTree) -> Any:
+        def expanded(path: str, x: Array) -> Array:
+            return x[None, None] if path in self.per_shard else x[None]
+
+        return map_by_path(expanded, state, is_leaf=None)
+
+
+def reduce_like(
+    grid: ReplicaMesh, reducer: DistributedGradReducer, grads: PyTree, params: PyTree
+) -> PyTree:
+    """Reduces stacked gradients, without state, on the shards that their parameters have.
+
+    Under jit, Auto axes hide how a parameter is split until the compiler calls back with it. A
+    gradient may also be that of one layer of its parameter, and so lack the leading dimensions.
+    """
+    structure, order = jax.tree.structure(grads), ready_order(grads)
+    stacked, whole = by_path(grads), by_path(params)
+    params = [whole[path] for path in stacked]
+    like = jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape[1:], x.dtype), grads)
+    shapes = [x.shape for x in jax.tree.leaves(like)]
+
+    def partition(mesh: Mesh, operands: Any, _: Any) -> tuple[Any, ...]:
+        mesh = grid.mesh if mesh.empty else mesh
+        given = [_spec_on(mesh, x.sharding, x.shape) for x in operands[1]]
+        specs = [
+            P(*spec[len(x.shape) - len(shape) :])
+            for spec, x, shape in zip(given, operands[1], shapes, strict=True)
+        ]
+        shards = Shards(
+            ReplicaMesh(mesh, grid.names), reducer, dict(zip(stacked, specs, strict=True))
+        )
+
+        def on_shards(grads: list[Array], _: list[Array]) -> list[Array]:
+            own, options = (
+                unstacked(jax.tree.unflatten(structure, grads)),
+                shards._options(like, order),
+            )
+            return jax.tree.leaves(reduce_window(reducer, own, reducer.init(own), **options).grads)
+
+        def named(specs: PyTree) -> list[NamedSharding]:
+            return [NamedSharding(mesh, spec) for spec in jax.tree.leaves(specs)]
+
+        inputs = named(shards._stacked_specs(like)), named(given)
+        return mesh, on_shards, named(map_by_path(shards._outgoing, like)), inputs
+
+    # The rule tells the compiler that a gradient's dimensions are split as its parameter's are.
+    dims = [[f"d{i}_{dim}" for dim in range(x.ndim)] for i, x in enumerate(params)]
+    own = [names[len(names) - len(shape) :] for names, shape in zip(dims, shapes, strict=True)]
+    operands = [ArrayMapping("replica", *x) for x in own] + [ArrayMapping(*x) for x in dims]
+    rule = SdyShardingRule(tuple(operands), tuple(ArrayMapping(*x) for x in own))
+    reduce: Any = custom_partitioning(lambda grads, _: [jnp.sum(x, 0, x.dtype) for x in grads])
+    reduce.def_partition(partition, sharding_rule=rule)
+    return jax.tree.unflatten(structure, reduce(list(stacked.values()), params))
+
+
+def _spec_on(mesh: Mesh, sharding: Sharding, shape: tuple[int, ...]) -> P:
+    """`sharding` in terms of the axes of `mesh`, found from where each device's shard starts."""
+    if isinstance(sharding, NamedSharding):
+        return sharding.spec
+    shards = sharding.devices_indices_map(shape)
+    starts = {
+        name: [x.start or 0 for x in shards[np.take(mesh.devices, 1, axis).flat[0]]]
+        for axis, name in enumerate(mesh.axis_names)
+        if mesh.shape[name] > 1
+    }
+    return P(
+        *(
+            tuple(sorted((x for x in starts if starts[x][dim]), key=lambda x: -starts[x][dim]))
+            or None
+            for dim in range(len(shape))
+        )
+    )

@@ -1,0 +1,100 @@
+"""What a `TrainStep` carries from step to step, and what it reports."""
+
+from typing import Any, NamedTuple
+
+import jax
+from jax import Array
+
+from gradreduce.core.paths import PyTree
+from gradreduce.core.placement import Held, Placement, declare
+from gradreduce.reducer import ReducerState, declare_reducer_state
+from gradreduce.training._loss_scale import LossScaleState
+from gradreduce.training._mesh import Layout
+from gradreduce.training._optimizer import OptimizerState
+from gradreduce.training._partition import Frozen, map_by_path
+
+
+class WindowLoss(NamedTuple):
+    """The loss of the current window so far, over all replicas."""
+
+    mean: Array
+    weight: Array
+
+
+class TrainState(NamedTuple):
+    """Everything that training carries. Arrays have a leading replica axis, unless sharded."""
+
+    params: PyTree
+    frozen: Frozen
+    opt_state: OptimizerState
+    model_state: PyTree
+    key: Array | None
+    loss_scale: LossScaleState | None
+    step: Array
+    weighted: tuple[()] | None = None  # () under a weight_fn, which a resize needs to know
+    window_loss: WindowLoss | None = None  # only where the optimizer reads a window's loss
+    layout: Layout | None = None  # None in a state that the first release pickled
+    window_start: PyTree = None  # the model state to go back to if the current window is skipped
+
+
+@declare.register
+def _declare(state: TrainState) -> PyTree:
+    def place(path: str, _: Array) -> Placement | None:
+        if state.layout is None:
+            return None
+        if path in state.layout.sharded:
+            return Placement(Held.SHARDED)
+        return Placement(Held.PER_REPLICA if path in state.layout.local else Held.REPLICATED)
+
+    reducer = declare_reducer_state(state.opt_state.reducer, state.weighted is not None)
+    return with_reducer(map_by_path(place, with_reducer(state, None)), reducer)
+
+
+def with_reducer(state: TrainState, reducer: ReducerState | None) -> TrainState:
+    """`state` with another state of the reducer. None leaves the leaves that the optimizer sees."""
+    return state._replace(opt_state=state.opt_state._replace(reducer=reducer))  # type: ignore[arg-type]
+
+
+class _Unpacked(NamedTuple):
+    loss: Array
+    aux: PyTree
+    skipped: Array
+    loss_scale: Array
+
+
+@jax.tree_util.register_pytree_with_keys_class
+class Metrics(_Unpacked):
+    """What a step reports. It unpacks into the first four.
+
+    Attributes:
+        loss: The mean over all replicas, weighted where there is a `weight_fn`.
+        aux: The loss's auxiliary output, stacked by this process's replicas.
+        skipped: Whether an overflow made all replicas skip the update.
+        loss_scale: The scale for the next step; 1 without loss scaling.
+        grad_norm: The norm of the reduced gradient, before any clipping; 0 within a window.
+    """
+
+    grad_norm: Any = None
+
+    def __new__(
+        cls, loss: Any, aux: Any, skipped: Any, loss_scale: Any, grad_norm: Any = None
+    ) -> "Metrics":
+        metrics = super().__new__(cls, loss, aux, skipped, loss_scale)
+        metrics.grad_norm = grad_norm
+        return metrics
+
+    def _asdict(self) -> dict[str, Any]:
+        return {**super()._asdict(), "grad_norm": self.grad_norm}
+
+    def _replace(self, **changed: Any) -> "Metrics":
+        return Metrics(**self._asdict() | changed)
+
+    def __repr__(self) -> str:
+        return f"{super().__repr__()[:-1]}, grad_norm={self.grad_norm!r})"
+
+    def tree_flatten_with_keys(self) -> tuple[Any, None]:
+        return [(jax.tree_util.GetAttrKey(name), x) for name, x in self._asdict().items()], None
+
+    @classmethod
+    def tree_unflatten(cls, _: None, fields: Any) -> "Metrics":
+        return cls(*fields)

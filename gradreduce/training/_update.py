@@ -1,0 +1,151 @@
+"""The last stage of a step: the optimizer, the loss scale and the model state move on."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import optax
+from jax import Array
+
+from gradreduce.core.dtypes import widen
+from gradreduce.core.paths import PyTree
+from gradreduce.core.row_tensor import RowTensor, is_rows
+from gradreduce.reducer import share, weighted
+from gradreduce.sparse import apply_updates
+from gradreduce.training._loss_scale import LossScale, OverflowWatch, next_scale
+from gradreduce.training._optimizer import REDUCED, optimize, with_zeros
+from gradreduce.training._partition import map_by_path, without
+from gradreduce.training._reduced_gradient import Totals
+from gradreduce.training._state import Metrics, TrainState, WindowLoss
+from gradreduce.training._traits import Traits
+
+# Gives the loss of the whole batch at some parameters, and its exact gradient.
+Objective = Callable[[PyTree], tuple[Array, PyTree]]
+# The metrics, and what `OverflowWatch` wants to know.
+Report = tuple[Metrics, Array | None]
+
+
+@dataclass(frozen=True)
+class Update:
+    """Takes a state without its replica axis and without the reducer's part, and gives the next."""
+
+    optimizer: optax.GradientTransformation
+    traits: Traits
+    loss_scale: LossScale | None
+    accumulates: bool
+
+    @property
+    def local(self) -> frozenset[str]:
+        """The paths in the state of the parameters and moments in which replicas differ."""
+        inner = {f".opt_state.inner{path}" for path in self.traits.local_state}
+        return frozenset({f".params{path}" for path in self.traits.local} | inner)
+
+    @property
+    def can_undo_window(self) -> bool:
+        """Whether a window can be skipped after its first batches have changed the model state."""
+        return self.loss_scale is not None and self.accumulates
+
+    def __call__(
+        self, state: TrainState, grads: PyTree, totals: Totals, objective: Objective | None
+    ) -> tuple[TrainState, Report]:
+        counts: Any = True if totals.counts is None else totals.counts
+        if totals.loss is not None:
+            state = self._after_batch(state, totals)
+        if state.window_start is not None:
+            model_state = _where(totals.skipped, state.window_start, state.model_state)
+            state = state._replace(model_state=model_state)
+        value = jnp.zeros(()) if totals.loss is None else totals.loss
+        if state.window_loss is not None:
+            value = state.window_loss.mean.astype(value.dtype)
+        offered = {"value": value, "grad": REDUCED, **_loss_functions(objective, value.dtype)}
+        extra = {name: offered[name] for name in self.traits.arguments}
+        whole, inner = with_zeros(grads, state.params), state.opt_state.inner
+        updates, inner = optimize(self.optimizer, counts, whole, inner, state.params, extra)
+        with jax.named_scope("optimizer"):
+            params = apply_updates(state.params, updates)
+
+        scale, outcome = state.loss_scale, None
+        if self.loss_scale is not None and state.loss_scale is not None:
+            scale = next_scale(self.loss_scale, state.loss_scale, counts, totals.skipped)
+            outcome = OverflowWatch.outcome(state.loss_scale, scale, counts, totals.skipped)
+        opt_state = state.opt_state._replace(inner=inner)
+        state = state._replace(params=params, opt_state=opt_state, loss_scale=scale)
+        norm = _norm(without(grads, self.traits.local))
+        norm = jnp.where(totals.skipped & jnp.isfinite(norm), jnp.inf, norm)
+        shown_scale = jnp.float32(1) if scale is None else scale.scale
+        return state, (Metrics(totals.loss, None, totals.skipped, shown_scale, norm), outcome)
+
+    def _after_batch(self, state: TrainState, totals: Any) -> TrainState:
+        """Records what each batch changes, even one in the middle of a window."""
+        is_usable = ~totals.skipped
+        if self.loss_scale is not None:
+            is_usable &= jnp.isfinite(totals.loss)
+        if totals.weight is not None:
+            is_usable &= totals.weight != 0
+        changed, start, so_far = totals.model_state, state.window_start, state.window_loss
+        if self.can_undo_window:
+            earlier = state.model_state if start is None else start
+            start = _where(totals.starts_window, state.model_state, earlier)
+        return state._replace(
+            model_state=map_by_path(
+                lambda path, x: _where(is_usable, changed[path], x) if path in changed else x,
+                state.model_state,
+            ),
+            window_start=start,
+            window_loss=None if so_far is None else _with_loss(so_far, totals),
+            step=state.step + 1,
+        )
+
+
+def _loss_functions(objective: Any, dtype: Any) -> dict[str, Callable[..., PyTree]]:
+    """The keywords through which line searches, SAM and Sophia evaluate the loss again."""
+
+    def gradient(params: PyTree) -> PyTree:
+        return jax.tree.map(lambda g, x: g.astype(x.dtype), objective(params)[1], params)
+
+    @jax.custom_jvp
+    def value(params: PyTree) -> Any:
+        return objective(params)[0].astype(dtype)
+
+    @value.defjvp
+    def along(primals: PyTree, tangents: PyTree) -> tuple[Array, Array]:
+        loss, grads = objective(*primals)
+        slopes = jax.tree.map(lambda g, t: jnp.sum(g * t).real, grads, *tangents)
+        return loss.astype(dtype), jnp.asarray(sum(jax.tree.leaves(slopes)), dtype)
+
+    return {
+        "value_fn": lambda params: value(params),
+        "obj_fn": lambda params: value(params),
+        "grad_fn": lambda params, _: jax.tree.map(jnp.conj, gradient(params)),
+    }
+
+
+def _with_loss(window: WindowLoss, totals: Any) -> WindowLoss:
+    dtype = window.mean.dtype
+    added = jnp.asarray(1 if totals.weight is None else totals.weight, dtype)
+    earlier = jnp.where(totals.starts_window, 0, window.weight)
+    total = earlier + added
+    mean = weighted(window.mean, share(earlier, total)) + weighted(totals.loss, share(added, total))
+    return WindowLoss(mean.astype(dtype), total)
+
+
+def _norm(grads: PyTree) -> Array:
+    def squared(x: Array | RowTensor) -> Array:
+        if not isinstance(x, RowTensor):
+            return jnp.sum((widen(x) * widen(x).conj()).real)
+        # Repeated rows are added up first, in the place of their id among the sorted ones.
+        places = jnp.searchsorted(jnp.sort(x.indices, stable=False), x.indices)
+        places = jnp.where(x.indices == x.dense_shape[0], len(places), places)
+        rows = jnp.zeros_like(widen(x.values)).at[places].add(widen(x.values), mode="drop")
+        return jnp.vdot(rows, rows, precision="highest").real
+
+    return jnp.sqrt(sum(map(squared, jax.tree.leaves(grads, is_leaf=is_rows)), jnp.float32(0)))
+
+
+def _where(condition: Array, new: PyTree, old: PyTree) -> PyTree:
+    def chosen(new: Array, old: Array) -> Array:
+        return jnp.where(condition, new if new.dtype == old.dtype else new.astype(old.dtype), old)
+
+    return jax.tree.map(chosen, new, old)

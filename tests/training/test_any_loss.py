@@ -1,0 +1,228 @@
+"""Whatever plain jit can train, every layout can: a table of losses by layouts."""
+
+import functools
+import itertools
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+import pytest
+from jax import lax
+from jax.experimental import pallas
+from jax.experimental.custom_partitioning import custom_partitioning
+from jax.sharding import NamedSharding
+from jax.sharding import PartitionSpec as P
+from models import grid_of, placed, train, train_on_one_device
+from replicas import assert_close, normal, several_devices
+
+import gradreduce as gr
+
+pytestmark = [several_devices, pytest.mark.filterwarnings("ignore:jax.vmap cannot run")]
+Reducer = gr.DistributedGradReducer
+WIDTH = 8
+PARAMS = {"w": normal(0, WIDTH, WIDTH) / 3, "layers": normal(1, 4, WIDTH, WIDTH) / 3}
+BATCH = normal(2, 24, WIDTH)
+
+
+def mesh():
+    """Empty on one device, where the losses below state no sharding and have no collective."""
+    return jax.sharding.get_abstract_mesh()
+
+
+def pinned(x, *spec, concrete=False):
+    if mesh().empty or mesh().manual_axes == mesh().axis_names:
+        return x
+    explicit, sharding = bool(mesh().explicit_axes), P(*spec)
+    if concrete:
+        sharding = NamedSharding(grid_of(tuple(mesh().shape.values()), explicit), sharding)
+    return (jax.sharding.reshard if explicit else lax.with_sharding_constraint)(x, sharding)
+
+
+def typed(*spec):
+    return {"out_sharding": P(*spec)} if mesh().explicit_axes else {}
+
+
+def product(x, w):
+    return jnp.dot(x, w, **typed(None, None))
+
+
+def whole(x):
+    return pinned(x) if mesh().explicit_axes else x
+
+
+def experts(p, x):
+    choice = jnp.argmax(x[:, :4], 1)
+    sizes = jnp.sum(choice == jnp.arange(4)[:, None], 1, jnp.int32)
+    return lax.ragged_dot(x[jnp.argsort(choice)], whole(p["layers"]), sizes, **typed(None, None))
+
+
+def callback(p, x):
+    return product(jax.pure_callback(np.tanh, jax.ShapeDtypeStruct(x.shape, x.dtype), x), p["w"])
+
+
+def partitioned(p, x):
+    doubled = custom_partitioning(lambda x: 2 * x)
+    doubled.def_partition(
+        lambda mesh, args, result: (mesh, lambda x: 2 * x, result.sharding, (args[0].sharding,)),
+        sharding_rule="i j -> i j",
+    )
+    return product(doubled(x), p["w"])
+
+
+def kernel(p, x):
+    def double(source, target):
+        target[...] = 2 * source[...]
+
+    call = pallas.pallas_call(double, jax.ShapeDtypeStruct(x.shape, x.dtype), interpret=True)
+    return product(call(x), p["w"])
+
+
+def groups(p, x):
+    y = product(x, p["w"])
+    if mesh().empty:
+        return y
+    alone = [[i] for i in range(lax.axis_size("data"))]
+    return lax.psum(y, "data", axis_index_groups=alone)
+
+
+def batch_norm(p, x):
+    y = product(x, p["w"])
+    return y - (y.mean(0) if mesh().empty else lax.pmean(y.mean(0), "data"))
+
+
+def constraining_rules(p, x):
+    sine = jax.custom_jvp(jnp.sin)
+    sine.defjvp(lambda x, t: (sine(*x), pinned(jnp.cos(*x) * t[0], "data")))
+    doubled = jax.custom_vjp(lambda x: 2 * x)
+    doubled.defvjp(lambda x: (2 * x, None), lambda _, g: (pinned(2 * g, "data"),))
+    return sine(doubled(pinned(product(x, p["w"]), "data")))
+
+
+def constraining_experts(p, x):
+    return pinned(experts(p, x), "data", "model")
+
+
+def concrete_mesh(p, x):
+    return pinned(product(x, p["w"]), None, "model", concrete=True)
+
+
+def positive(p):
+    w = whole(p["w"])
+    return w @ w.T + 2 * jnp.eye(WIDTH)
+
+
+def solve(p, x):
+    return jnp.linalg.solve(positive(p), x.T)
+
+
+def conjugate_gradients(p, x):
+    return jax.scipy.sparse.linalg.cg(positive(p), jnp.ones(WIDTH), tol=1e-7)[0] * x
+
+
+def exponential(p, x):
+    return x @ jax.scipy.linalg.expm(whole(p["w"]))
+
+
+def reference(p, x):
+    ref = jax.new_ref(product(x, p["w"]))
+    ref[...] += x
+    return ref[...]
+
+
+def inner_map(p, x, **options):
+    if mesh().empty:
+        return x @ p["w"]
+    specs = {"in_specs": (P(None, "model"), P("model")), "out_specs": P()}
+    mapped = jax.shard_map(lambda x, w: lax.psum(x @ w, "model"), **specs, **options)
+    return mapped(pinned(x, None, "model"), pinned(p["w"], "model"))
+
+
+def inner_map_with_a_collective(p, x):
+    if mesh().empty:
+        return batch_norm(p, x)
+    specs = {"in_specs": P(None, "model"), "out_specs": P(None, "model"), "check_vma": False}
+    centre = jax.shard_map(lambda y: y - lax.pmean(y.mean(0), "data"), **specs, axis_names={"model"})
+    return centre(pinned(product(x, p["w"]), None, "model"))
+
+
+def scanned(p, x):
+    @jax.checkpoint
+    def layer(x, w):
+        return x + jax.nn.relu(product(x, w)), None
+
+    return jax.jit(lambda layers: lax.scan(layer, x, layers)[0])(whole(p["layers"]).mT)
+
+
+def branches(p, x):
+    return lax.cond(x.max() < 99, lambda: product(x, p["w"]), lambda: x)
+
+
+LOSSES = {
+    **{
+        f.__name__: f
+        for f in (
+            *(experts, callback, partitioned, kernel, groups, batch_norm, constraining_rules),
+            *(constraining_experts, concrete_mesh, solve, conjugate_gradients, exponential),
+            *(reference, inner_map_with_a_collective, scanned, branches),
+        )
+    },
+    "inner_map": functools.partial(inner_map, axis_names={"model"}),
+    "unchecked_inner_map": functools.partial(inner_map, axis_names={"model"}, check_vma=False),
+    "inner_map_over_all_axes": inner_map,
+}
+TENSOR = {"w": P(None, "model"), "layers": P(None, None, "model")}
+FSDP = {"w": P("data"), "layers": P(None, "data")}
+BOTH = {"w": P("data", "model"), "layers": P(None, "data", "model")}
+
+
+def by_train_step(loss, params, **options):
+    step = gr.TrainStep(loss, optax.sgd(1, momentum=0.5), **options)
+    state, metrics = step(step.init(params), BATCH)
+    return metrics.loss, jax.tree.map(np.subtract, PARAMS, jax.device_get(step.params(state)))
+
+
+def by_value_and_grad(loss, params, compression="none"):
+    return jax.jit(gr.value_and_grad(loss, Reducer(compression=compression)))(params, BATCH)
+
+
+LAYOUTS = {
+    "replicated": ((4, 2), P(), by_train_step),
+    "tensor": ((4, 2), TENSOR, by_train_step),
+    "fsdp": ((4, 2), FSDP, by_train_step),
+    "both": ((4, 2), BOTH, by_train_step),
+    "shard_optimizer": ((4, 2), P(), functools.partial(by_train_step, shard_optimizer=True)),
+    "one replica": ((1, 8), TENSOR, by_train_step),
+    "value_and_grad": ((4, 2), BOTH, by_value_and_grad),
+    "fp16 value_and_grad": ((4, 2), FSDP, functools.partial(by_value_and_grad, compression="fp16")),
+}
+
+
+def table():
+    """Each loss in each layout, on Auto and Explicit axes in turn. One case in nine is quick."""
+    for (i, name), (j, layout) in itertools.product(enumerate(LOSSES), enumerate(LAYOUTS)):
+        marks = [pytest.mark.slow] if (i + j) % 9 else []
+        for explicit in (False, True) if WHOLE_TABLE else [(i + j // 2 + j) % 2 == 1]:
+            label = f"{name}-{layout}-{'explicit' if explicit else 'auto'}"
+            yield pytest.param(name, layout, explicit, marks=marks, id=label)
+
+
+import os
+WHOLE_TABLE = bool(os.environ.get("WHOLE"))
+
+
+def loss_of(name):
+    return lambda params, x: jnp.mean(jnp.cos(LOSSES[name](params, x) + 1))
+
+
+@functools.cache
+def on_one_device(name):
+    return jax.jit(jax.value_and_grad(loss_of(name)))(PARAMS, BATCH)
+
+
+@pytest.mark.parametrize(("name", "layout", "explicit"), list(table()))
+def test_the_gradient_is_one_devices(name, layout, explicit):
+    expected, (shape, specs, run) = on_one_device(name), LAYOUTS[layout]
+    with jax.set_mesh(grid_of(shape, explicit)):
+        found = run(loss_of(name), placed(PARAMS, jax.sharding.get_mesh(), specs))
+    assert_close(found, expected, atol=3e-4 if "fp16" in layout else 1e-5)
