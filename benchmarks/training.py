@@ -1,9 +1,10 @@
 """Whole training steps: beside plain jit, their memory, sparse embeddings, and loss scaling.
 
-python benchmarks/training.py [jit] [memory] [sparse] [loss-scale]
+python benchmarks/training.py [step] [temporaries] [jit] [memory] [sparse] [loss-scale]
 """
 
 import functools
+import itertools
 import multiprocessing
 import re
 import sys
@@ -15,7 +16,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
-from jax.sharding import Mesh, NamedSharding
+from jax.sharding import AxisType, Mesh, NamedSharding
 from jax.sharding import PartitionSpec as P
 
 import gradreduce as gr
@@ -102,6 +103,102 @@ def time_jit() -> None:
                 )
 
 
+def transformer_loss(layers: list[dict[str, jax.Array]], x: jax.Array) -> jax.Array:
+    for layer in layers:
+        heads = (jax.nn.standardize(x) @ layer["qkv"]).reshape(*x.shape[:2], 12, -1)
+        attended = jax.nn.dot_product_attention(*jnp.split(heads, 3, 2), is_causal=True)
+        x += attended.reshape(x.shape) @ layer["mix"]
+        x += jax.nn.relu(jax.nn.standardize(x) @ layer["up"]) @ layer["down"]
+    return jnp.mean(x**2)
+
+
+def plain_step(gradient: Callable[..., Any], optimizer: Any, params: Any) -> tuple[Any, Any]:
+    """A step under plain jit that reports what `TrainStep` does, and its first state."""
+    state = jax.tree.map(jnp.copy, (params, optimizer.init(params)))
+
+    @functools.partial(jax.jit, donate_argnums=0)
+    def step(state: Any, batch: Any) -> Any:
+        value, grads = gradient(state[0], batch)
+        updates, opt_state = optimizer.update(grads, state[1], state[0])
+        return (optax.apply_updates(state[0], updates), opt_state), (value, optax.tree.norm(grads))
+
+    return step, state
+
+
+def time_step() -> None:
+    """Both sides get the batch from the host, and wait for each step."""
+    rng = np.random.default_rng(0)
+    shapes = {"qkv": (256, 768), "mix": (256, 256), "up": (256, 1024), "down": (1024, 256)}
+    layers = [
+        {name: rng.standard_normal(shape, np.float32) / 32 for name, shape in shapes.items()}
+        for _ in range(4)
+    ]
+    optimizers = {
+        "Adam": optax.adam(1e-3),
+        "clipped AdamW": optax.chain(optax.clip_by_global_norm(1), optax.adamw(1e-3)),
+    }
+    for count, (name, optimizer) in itertools.product((1, 2), optimizers.items()):
+        mesh = Mesh(np.array(jax.devices()[:count]), ("data",))
+        batch = rng.standard_normal((4 * count, 64, 256), np.float32)
+        params = jax.device_put(layers, NamedSharding(mesh, P()))
+        jitted, first = plain_step(jax.value_and_grad(transformer_loss), optimizer, params)
+
+        def plain(state: Any, batch: Any, step: Any = jitted, mesh: Mesh = mesh) -> Any:
+            return step(state, jax.device_put(batch, NamedSharding(mesh, P("data"))))
+
+        ours = gr.TrainStep(transformer_loss, optimizer, mesh=mesh)
+        steps = {
+            "plain": repeated(plain, first, batch),
+            "ours": repeated(ours, ours.init(layers), batch),
+        }
+        theirs, own = median_ms(steps, rounds=80).values()
+        print(
+            f"{name} on {count} device{'s' * (count > 1)}: plain jit {theirs:.1f} ms, "
+            f"TrainStep {own:.1f} ms, {own / theirs:.2f}x"
+        )
+
+
+def scanned_loss(layers: jax.Array, x: jax.Array) -> jax.Array:
+    layer = jax.checkpoint(lambda h, weights: (h + jnp.tanh(h @ weights), None))
+    return jnp.mean(jax.lax.scan(layer, x, layers)[0] ** 2)
+
+
+def temporaries_on_eight_devices() -> None:
+    jax.config.update("jax_num_cpu_devices", 8)
+    adam, rng = optax.adam(1e-3), np.random.default_rng(0)
+    layers = rng.standard_normal((32, 512, 512), np.float32) / 512
+
+    def copies(step: Any, state: Any, batch: Any) -> float:
+        memory = step.lower(state, batch).compile().memory_analysis()
+        return memory.temp_size_in_bytes / layers.nbytes
+
+    for shape, axis, compression in [
+        ((8, 1), "data", "none"),
+        ((8, 1), "data", "bf16"),
+        ((8, 1), "data", "int4"),
+        ((2, 4), "fsdp", "none"),
+        ((2, 4), "fsdp", "int4"),
+    ]:
+        reducer = gr.DistributedGradReducer(compression=compression)
+        with jax.set_mesh(jax.make_mesh(shape, ("data", "fsdp"), (AxisType.Auto,) * 2)):
+            params = jax.device_put(layers, P(None, axis))
+            batch = jax.device_put(np.ones((64, 512), np.float32), P(("data", "fsdp")))
+            plain = copies(*plain_step(jax.value_and_grad(scanned_loss), adam, params), batch)
+            step = gr.TrainStep(scanned_loss, adam, reducer)
+            found = {"TrainStep": copies(step, step.init(params), batch)}
+            if compression != "int4":
+                gradient = gr.value_and_grad(scanned_loss, reducer)
+                found["gr.value_and_grad"] = copies(*plain_step(gradient, adam, params), batch)
+        ours = ", ".join(f"{name} {x:.2f} ({x / plain:.2f}x)" for name, x in found.items())
+        print(f"{compression}, over {axis} of {shape}: plain jit {plain:.2f} copies, {ours}")
+
+
+def in_own_process(function: Callable[..., None], *args: Any) -> None:
+    process = multiprocessing.get_context("spawn").Process(target=function, args=args)
+    process.start()
+    process.join()
+
+
 def memory_of(name: str, spec: P, shard_optimizer: bool) -> None:
     """In a process of its own, as the heap of an earlier case would hide the peak."""
 
@@ -126,9 +223,7 @@ def memory_of(name: str, spec: P, shard_optimizer: bool) -> None:
 def measure_memory() -> None:
     cases = [("replicated", P(), False), ("shard_optimizer", P(), True), ("FSDP", P("data"), False)]
     for case in cases:
-        process = multiprocessing.get_context("spawn").Process(target=memory_of, args=case)
-        process.start()
-        process.join()
+        in_own_process(memory_of, *case)
 
 
 def time_loss_scale() -> None:
@@ -153,6 +248,8 @@ if __name__ == "__main__":
     jax.config.update("jax_num_cpu_devices", REPLICAS)
     print(describe_setup())
     sections = {
+        "step": time_step,
+        "temporaries": functools.partial(in_own_process, temporaries_on_eight_devices),
         "jit": time_jit,
         "memory": measure_memory,
         "sparse": time_sparse,

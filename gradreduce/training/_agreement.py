@@ -60,18 +60,14 @@ def check_same_examples(parts: PyTree, grid: ReplicaMesh) -> None:
     """Where a replica spans processes, raises unless they fed it the same examples."""
     if not grid.model_names:
         return
-    own = [
-        (
-            f"{path} {shard.index}",
-            shard.index[0].start or 0,
-            hashlib.sha256(to_host(shard.data).tobytes()).hexdigest(),
-        )
+    own = sorted(
+        (shard.index[0].start or 0, f"{path} {shard.index}", _digest(shard.data))
         for path, x in by_path(parts).items()
         for shard in x.addressable_shards
-    ]
+    )
     seen: dict[str, tuple[int, str]] = {}
     for rank, text in enumerate(cluster.allgather_text(json.dumps(own), "check_agreement(batch)")):
-        for place, row, digest in json.loads(text):
+        for row, place, digest in json.loads(text):
             first, expected = seen.setdefault(place, (rank, digest))
             if digest != expected:
                 raise ValueError(
@@ -79,6 +75,10 @@ def check_same_examples(parts: PyTree, grid: ReplicaMesh) -> None:
                     f"different examples. Give them the same batch, or lay out the mesh so that "
                     f"its axes {grid.model_names} stay within a process."
                 )
+
+
+def _digest(x: jax.Array) -> str:
+    return hashlib.sha256(to_host(x).tobytes()).hexdigest()
 
 
 def _is_number(leaf: Any) -> bool:

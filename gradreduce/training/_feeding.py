@@ -120,7 +120,7 @@ class Feeder:
 
     def placed(self, x: Any, sharding: NamedSharding) -> Any:
         """A leaf of a state, with the sharding that it should have."""
-        if isinstance(x, jax.core.Tracer) or getattr(x, "sharding", None) == sharding:
+        if isinstance(x, jax.core.Tracer):
             return x
         if isinstance(x, jax.ShapeDtypeStruct):
             return x.update(sharding=sharding)

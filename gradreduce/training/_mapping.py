@@ -25,6 +25,7 @@ def map_replicas(
     args: tuple[PyTree, ...],
     splits: tuple[PyTree, ...],
     per_layer: Mapping[str, PerLayer] | None = None,
+    is_only_summed: bool = False,
 ) -> tuple[PyTree, PyTree, frozenset[str]]:
     """Calls `function(*args)` for each replica, and stacks its two results. All axes must be Auto.
 
@@ -32,6 +33,8 @@ def map_replicas(
         splits: A prefix of `args` that has a `Split` for each leaf.
         per_layer: By its path in the first result, a way to reduce a leaf over the replicas. It is
             used where that saves memory: under vmap, for a leaf that a loop makes layer by layer.
+        is_only_summed: Whether only the exact sum of the first result is wanted. On Auto axes the
+            compiler is then as free as under plain jit to move work between the replicas' devices.
 
     Returns:
         The two results, and the paths of the leaves that were reduced, which have no replica axis.
@@ -43,7 +46,8 @@ def map_replicas(
     )
     consts = traced.jaxpr.consts
     manual = _manual_axes(grid, traced, [*flat_splits, *map(Split.of, consts)])
-    jaxpr = traced.jaxpr if traced.is_manual else Retargeting(grid, manual)(traced.jaxpr)
+    retarget = Retargeting(grid, manual, bool(grid.mesh.explicit_axes) or not is_only_summed)
+    jaxpr = traced.jaxpr if traced.is_manual else retarget(traced.jaxpr)
     is_stacked, paths = [x.is_stacked for x in flat_splits], list(by_path(traced.shapes[0]))
 
     wanted = {i: per_layer[x] for i, x in enumerate(paths) if per_layer and x in per_layer}

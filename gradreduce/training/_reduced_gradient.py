@@ -111,7 +111,7 @@ class ReducedGradient:
             for path, reducer in sliced.items()
         }
         grads, (outputs, weight), done = map_replicas(
-            self.grid, self.own_gradient, (inputs, scale), (splits, Split(P())), per_layer
+            self.grid, self.own_gradient, (inputs, scale), (splits, Split(P())), per_layer, own_splits.keys() <= {*exact, *self.unsent}
         )
         # For a complex parameter, the loss rises along the conjugate of what JAX returns.
         grads = map_by_path(lambda _, x: map_values(jnp.conj, _unscaled(x, scale)), grads)
@@ -207,7 +207,9 @@ class ReducedGradient:
         sharded = [
             x for x, own in splits.items() if own.is_hidden or self.grid.is_sharded(own.spec)
         ]
-        if not sharded or self.rows is not None or self.reducer.warmup_steps:
+        # A single replica has nothing to send, but XLA would copy its gradient to all-reduce it.
+        is_worthwhile = sharded or self.grid.replicas == 1
+        if not is_worthwhile or self.rows is not None or self.reducer.warmup_steps:
             return frozenset(), {}
         shapes = map_by_path(
             lambda path, x: jax.ShapeDtypeStruct(x.shape[splits[path].is_stacked :], x.dtype),

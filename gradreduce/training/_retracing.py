@@ -120,11 +120,13 @@ def _type_on(
 class Retargeting:
     """Copies a jaxpr onto a mesh whose axes `manual` are Manual and whose others are Auto.
 
-    With no manual axes, the copy is for `ReplicaMesh.vmap`.
+    With no manual axes, the copy is for `ReplicaMesh.vmap`. It may then be told to keep each
+    replica's activations on its own devices, so that the compiler gathers weights instead.
     """
 
-    def __init__(self, grid: ReplicaMesh, manual: Names) -> None:
+    def __init__(self, grid: ReplicaMesh, manual: Names, pins_activations: bool) -> None:
         self._grid, self._manual = grid, manual
+        self._pinned = _READ_WEIGHTS if pins_activations and not manual else ()
         self._dropped = (*grid.names, *manual)
         self._copies: dict[int, tuple[Any, Any]] = {}
 
@@ -191,9 +193,7 @@ class Retargeting:
         if isinstance(stated, NamedSharding) and stated.mesh.explicit_axes:
             # The axes are now Auto, so what the model said in its types must be said this way.
             return without_axes(stated.spec, self._dropped, self._emptied)
-        if not self._manual and old.primitive.name in _READ_WEIGHTS:
-            # vmap adds the replicas' axes to this spec. That keeps each replica's activations on
-            # its own devices, so the compiler gathers the weight and does not move them.
+        if old.primitive.name in self._pinned:  # vmap adds the replicas' axes to this spec.
             return P(*[P.UNCONSTRAINED] * old.outvars[0].aval.ndim)
         return None
 

@@ -329,6 +329,8 @@ class TrainStep:
     def _placed(self, state: TrainState, plan: _Plan) -> TrainState:
         """Moves any leaf that the user has put into the state to where the others are."""
         leaves, structure = jax.tree.flatten(state)
+        if [getattr(x, "sharding", None) for x in leaves] == plan.shardings:
+            return state
         placed: TrainState = jax.tree.unflatten(
             structure, map(self._feeder.placed, leaves, plan.shardings)
         )
@@ -385,4 +387,4 @@ class TrainStep:
 def _form(tree: PyTree) -> tuple[Hashable, Hashable]:
     """The structure of `tree` and its leaves' shapes and dtypes, which decide what is compiled."""
     leaves, structure = jax.tree.flatten(tree)
-    return structure, tuple((np.shape(x), getattr(x, "dtype", None)) for x in leaves)
+    return structure, tuple((getattr(x, "shape", ()), getattr(x, "dtype", None)) for x in leaves)

@@ -47,6 +47,7 @@ class Update:
         """Whether a window can be skipped after its first batches have changed the model state."""
         return self.loss_scale is not None and self.accumulates
 
+    @jax.named_scope("update")
     def __call__(
         self, state: TrainState, grads: PyTree, totals: Totals, objective: Objective | None
     ) -> tuple[TrainState, Report]:
