@@ -6,6 +6,7 @@ breaks only the feature that uses it, and not `import gradreduce`.
 
 import contextlib
 import datetime
+import functools
 import importlib
 import operator
 import sys
@@ -15,6 +16,7 @@ from types import FrameType, FunctionType, SimpleNamespace
 from typing import Any
 
 import jax
+from jax.sharding import NamedSharding, PartitionSpec
 
 _JOBS = "Running a job of several processes"
 
@@ -185,6 +187,21 @@ def is_in_host_callback() -> bool:
     stacks = map(traceback.walk_stack, sys._current_frames().values())
     modules = {frame.f_globals.get("__name__") for stack in stacks for frame, _ in stack}
     return bool(modules & {"jax._src.callback", "jax._src.debugging"})
+
+
+def with_same_buffers(x: Any, shape: tuple[int, ...], sharding: NamedSharding) -> Any:
+    """An array of another global shape, whose shards on this process's devices are those of `x`."""
+    # pmap's own method takes a twentieth of the time of the public way. Random keys lack it.
+    if rewrap := getattr(x, "_rewrap_with_aval_and_sharding", None):
+        return rewrap(_array_type(shape, x.dtype, sharding), sharding)
+    shards = [shard.data for shard in x.addressable_shards]
+    return jax.make_array_from_single_device_arrays(shape, sharding, shards)
+
+
+@functools.lru_cache(4096)
+def _array_type(shape: tuple[int, ...], dtype: Any, sharding: NamedSharding) -> Any:
+    on_mesh = NamedSharding(sharding.mesh.abstract_mesh, PartitionSpec(*[None] * len(shape)))
+    return jax.core.ShapedArray(shape, dtype, sharding=on_mesh)
 
 
 def traced_origin(x: Any) -> tuple[Any, Any]:

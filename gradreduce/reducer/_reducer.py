@@ -78,6 +78,8 @@ class DistributedGradReducer:
     sparse_as_dense: SparseAsDense = False
     warmup_steps: int = 0
     compress_over: AxisName = None
+    # The default equals 262144 but means each platform's own size, so comparisons need this too.
+    _has_default_buckets: bool = field(default=False, init=False)
 
     def __post_init__(self) -> None:
         names = axis_names(self.axis_name)
@@ -109,6 +111,7 @@ class DistributedGradReducer:
         }
         if isinstance(self.bucket_bytes, type(DEFAULT_BUCKET_BYTES)):
             del checked["bucket_bytes"]  # As a plain int it would hold on every platform.
+            checked["_has_default_buckets"] = True
         for name, value in checked.items():
             object.__setattr__(self, name, value)
 
@@ -210,8 +213,9 @@ class DistributedGradReducer:
     def __repr__(self) -> str:
         changed = [
             f"{option.name}={getattr(self, option.name)!r}"
-            for option in dataclasses.fields(self)[1:]
+            for option in dataclasses.fields(self)[1:-1]
             if getattr(self, option.name) != option.default
+            or (option.name == "bucket_bytes" and not self._has_default_buckets)
         ]
         return f"DistributedGradReducer({', '.join([repr(self.axis_name), *changed])})"
 

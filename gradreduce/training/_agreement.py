@@ -37,8 +37,10 @@ def check_agreement(
     facts[f"the order of the leaves of {name}"] = ", ".join(facts)
     if reducer is not None:
         for option in dataclasses.fields(reducer):
-            if option.name not in _PER_LEAF_OPTIONS:
+            if option.init and option.name not in _PER_LEAF_OPTIONS:
                 facts[f"the reducer's {option.name}"] = repr(getattr(reducer, option.name))
+        if reducer._has_default_buckets:
+            facts["the reducer's bucket_bytes"] = "the platform's default"
         numbers = jax.tree.map(lambda x: x if _is_number(x) else None, tree)
         for key, treatment in treatments(reducer, numbers).items():
             facts[f"the compression or filter for {name}{key}"] = treatment or "local"

@@ -15,6 +15,7 @@ from jax.sharding import PartitionSpec as P
 
 from gradreduce import cluster
 from gradreduce.core.dtypes import is_key
+from gradreduce.core.jax_private import with_same_buffers
 from gradreduce.core.paths import PyTree
 from gradreduce.core.row_tensor import refuse_narrowing
 from gradreduce.training._mesh import (
@@ -98,33 +99,10 @@ class Feeder:
         return cluster.size() > 1
 
     def to_job(self, tree: PyTree) -> PyTree:
-        return tree if self.grid is self.job else jax.tree.map(self._mover(self.job), tree)
+        return tree if self.grid is self.job else _moved(tree, self.job)
 
     def from_job(self, tree: PyTree) -> PyTree:
-        return tree if self.grid is self.job else jax.tree.map(self._mover(self.grid), tree)
-
-    def _mover(self, grid: ReplicaMesh) -> Any:
-        stacked, whole = grid.sharding(P(self.names)), grid.sharding(P())
-
-        def moved(x: Any) -> Any:
-            is_stacked = x.sharding is not None and bool(x.sharding.spec and x.sharding.spec[0])
-            shape, sharding = (
-                ((grid.replicas, *x.shape[1:]), stacked) if is_stacked else (x.shape, whole)
-            )
-            if isinstance(x, jax.ShapeDtypeStruct):
-                return jax.ShapeDtypeStruct(shape, x.dtype, sharding=sharding)
-            shards = [shard.data for shard in x.addressable_shards]
-            return jax.make_array_from_single_device_arrays(shape, sharding, shards)
-
-        return moved
-
-    def placed(self, x: Any, sharding: NamedSharding) -> Any:
-        """A leaf of a state, with the sharding that it should have."""
-        if isinstance(x, jax.core.Tracer):
-            return x
-        if isinstance(x, jax.ShapeDtypeStruct):
-            return x.update(sharding=sharding)
-        return jax.device_put(x, sharding)
+        return tree if self.grid is self.job else _moved(tree, self.grid)
 
     def stored(self, x: Any, spec: P | None) -> Array:
         """A copy of `x` for a state. It is stacked by replica, unless `spec` splits it over them."""
@@ -236,6 +214,20 @@ class Feeder:
 
         with mesh_context(None):
             return jax.tree.map(rows, tree)
+
+
+def _moved(tree: PyTree, grid: ReplicaMesh) -> PyTree:
+    """The same buffers as arrays on `grid`. Each leaf is either stacked or whole on every device."""
+    stacked, whole, rows = grid.sharding(P(grid.names)), grid.sharding(P()), grid.replicas
+
+    def moved(x: Any) -> Any:
+        is_stacked = x.sharding is not None and any(x.sharding.spec)
+        shape, sharding = ((rows, *x.shape[1:]), stacked) if is_stacked else (x.shape, whole)
+        if isinstance(x, jax.ShapeDtypeStruct):
+            return jax.ShapeDtypeStruct(shape, x.dtype, sharding=sharding)
+        return with_same_buffers(x, shape, sharding)
+
+    return jax.tree.map(moved, tree)
 
 
 @functools.cache

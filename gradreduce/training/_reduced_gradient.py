@@ -111,7 +111,12 @@ class ReducedGradient:
             for path, reducer in sliced.items()
         }
         grads, (outputs, weight), done = map_replicas(
-            self.grid, self.own_gradient, (inputs, scale), (splits, Split(P())), per_layer, own_splits.keys() <= {*exact, *self.unsent}
+            self.grid,
+            self.own_gradient,
+            (inputs, scale),
+            (splits, Split(P())),
+            per_layer,
+            own_splits.keys() <= {*exact, *self.unsent},
         )
         # For a complex parameter, the loss rises along the conjugate of what JAX returns.
         grads = map_by_path(lambda _, x: map_values(jnp.conj, _unscaled(x, scale)), grads)

@@ -146,7 +146,9 @@ class Retargeting:
                 outvars=list(map(self, jaxpr.outvars)),
                 eqns=[new for old in jaxpr.eqns for new in self._equations(old)],
             )
-            return core.ClosedJaxpr(copy, list(map(self, x.consts))) if hasattr(x, "consts") else copy
+            return (
+                core.ClosedJaxpr(copy, list(map(self, x.consts))) if hasattr(x, "consts") else copy
+            )
         if isinstance(x, core.Literal):
             return core.Literal(self(x.val), self(x.aval))
         if isinstance(x, np.ndarray):

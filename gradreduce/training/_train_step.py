@@ -331,10 +331,14 @@ class TrainStep:
         leaves, structure = jax.tree.flatten(state)
         if [getattr(x, "sharding", None) for x in leaves] == plan.shardings:
             return state
-        placed: TrainState = jax.tree.unflatten(
-            structure, map(self._feeder.placed, leaves, plan.shardings)
-        )
-        return placed
+
+        def placed(x: Any, sharding: NamedSharding) -> Any:
+            if isinstance(x, jax.ShapeDtypeStruct):
+                return x.update(sharding=sharding)
+            return x if isinstance(x, jax.core.Tracer) else jax.device_put(x, sharding)
+
+        moved: TrainState = jax.tree.unflatten(structure, map(placed, leaves, plan.shardings))
+        return moved
 
     def _advance(
         self,

@@ -13,7 +13,7 @@ from jax.experimental import pallas
 from jax.experimental.custom_partitioning import custom_partitioning
 from jax.sharding import NamedSharding
 from jax.sharding import PartitionSpec as P
-from models import grid_of, placed, train, train_on_one_device
+from models import grid_of, placed
 from replicas import assert_close, normal, several_devices
 
 import gradreduce as gr
@@ -142,7 +142,9 @@ def inner_map_with_a_collective(p, x):
     if mesh().empty:
         return batch_norm(p, x)
     specs = {"in_specs": P(None, "model"), "out_specs": P(None, "model"), "check_vma": False}
-    centre = jax.shard_map(lambda y: y - lax.pmean(y.mean(0), "data"), **specs, axis_names={"model"})
+    centre = jax.shard_map(
+        lambda y: y - lax.pmean(y.mean(0), "data"), **specs, axis_names={"model"}
+    )
     return centre(pinned(product(x, p["w"]), None, "model"))
 
 
@@ -208,6 +210,7 @@ def table():
 
 
 import os
+
 WHOLE_TABLE = bool(os.environ.get("WHOLE"))
 
 
