@@ -4,6 +4,8 @@ Both run the jaxpr one equation at a time, and both rest on a gradient being lin
 """
 
 import collections
+import contextlib
+import functools
 from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -12,7 +14,7 @@ from jax import Array, lax
 from jax.extend import core
 from jax.extend.core import JaxprEqn
 
-from gradreduce.training._jaxprs import AnyJaxpr, called, collectives
+from gradreduce.training._jaxprs import AnyJaxpr, called, collectives, opened
 
 RunBody = Callable[[AnyJaxpr, Sequence[Array]], list[Array]]
 
@@ -37,7 +39,7 @@ def run_per_layer(
     The backward pass of a scan over layers stacks their gradients. Reducing each one in the loop
     means that no replica ever holds its own gradient of all layers.
     """
-    jaxpr = getattr(traced, "jaxpr", traced)
+    jaxpr = opened(traced)
     sources = _Sources(jaxpr)
     pending = {
         source: change
@@ -51,10 +53,9 @@ def run_per_layer(
         if not inside:
             results = _bind(equation, operands)
         else:
-            results = _enter(equation, operands, lambda *body: run_per_layer(*body, inside))
-        return [
-            own[i].function(x) if i in own.keys() - inside else x for i, x in enumerate(results)
-        ]
+            results = _enter(equation, operands, functools.partial(run_per_layer, wanted=inside))
+        here = own.keys() - inside
+        return [own[i].function(x) if i in here else x for i, x in enumerate(results)]
 
     results = _evaluate(traced, args, run)
     late = wanted.keys() - made_in_loops(traced, wanted)
@@ -63,7 +64,7 @@ def run_per_layer(
 
 def made_in_loops(traced: AnyJaxpr, wanted: Mapping[int, PerLayer]) -> set[int]:
     """Those of the outputs in `wanted` that `run_per_layer` can change inside a loop."""
-    jaxpr = getattr(traced, "jaxpr", traced)
+    jaxpr = opened(traced)
     sources = _Sources(jaxpr)
     return {i for i, change in wanted.items() if sources.in_loops(jaxpr.outvars[i], change)}
 
@@ -83,17 +84,14 @@ class _Sources:
         equation = self._makers[atom]
         if _is_made_in_loop(equation, equation.outvars.index(atom), change):
             return [atom]
-        # A literal operand is the zero that `pad` fills with.
-        operands = [x for x in equation.invars if isinstance(x, core.Var) or x.val != 0]
-        if equation.primitive.name in change.commutes_with and all(map(self._is_private, operands)):
-            found = [self.in_loops(x, change) for x in operands]
-            if any(found):
-                return [
-                    x
-                    for own, operand in zip(found, operands, strict=True)
-                    for x in own or [operand]
-                ]
-        return []
+        # The zero that `pad` fills with is the same before and after.
+        operands: list[Any] = [x for x in equation.invars if isinstance(x, core.Var) or x.val != 0]
+        if equation.primitive.name not in change.commutes_with:
+            return []
+        found = {x: self.in_loops(x, change) for x in operands if self._is_private(x)}
+        if len(found) < len(operands) or not any(found.values()):
+            return []
+        return [source for x, sources in found.items() for source in sources or [x]]
 
     def _is_private(self, atom: Any) -> bool:
         """Whether changing `atom` changes only the one value that is computed from it."""
@@ -118,7 +116,7 @@ def run_without_nans(
     On a replica without examples the loss's cotangent is zero, but the derivative of a masked mean
     multiplies it by 1/0. `clear` puts the zero back. `is_cotangent` marks those among `args`.
     """
-    jaxpr = getattr(traced, "jaxpr", traced)
+    jaxpr = opened(traced)
     cotangents = {x for x, flag in zip(jaxpr.invars, is_cotangent, strict=True) if flag}
 
     def run(equation: JaxprEqn, operands: list[Array]) -> list[Array]:
@@ -132,8 +130,10 @@ def run_without_nans(
             flags[consts : consts + carried] = [True] * carried
         is_plain_cond = name == "cond" and not equation.params.get("branches_platforms")
         if any(collectives(equation)) and (name == "scan" or is_plain_cond or called(equation)):
-            inner = flags[is_plain_cond:]
-            return _enter(equation, operands, lambda *body: run_without_nans(*body, inner, clear))
+            inner = flags[is_plain_cond:]  # A cond's first operand chooses the branch.
+            return _enter(
+                equation, operands, lambda body, xs: run_without_nans(body, xs, inner, clear)
+            )
         results = _bind(equation, operands)
         return results if all(flags) else list(map(clear, results))
 
@@ -143,7 +143,7 @@ def run_without_nans(
 def _evaluate(
     traced: AnyJaxpr, args: Sequence[Array], run: Callable[[JaxprEqn, list[Array]], list[Array]]
 ) -> list[Array]:
-    jaxpr = getattr(traced, "jaxpr", traced)
+    jaxpr = opened(traced)
     values = dict(zip(jaxpr.constvars, getattr(traced, "consts", ()), strict=True))
     values.update(zip(jaxpr.invars, args, strict=True))
 
@@ -157,7 +157,7 @@ def _evaluate(
 
 def _bind(equation: JaxprEqn, operands: list[Array]) -> list[Array]:
     primitive, scope = equation.primitive, str(equation.source_info.name_stack)
-    with equation.ctx.manager, jax.named_scope(scope or "."):
+    with equation.ctx.manager, jax.named_scope(scope) if scope else contextlib.nullcontext():
         results = primitive.bind(*operands, **primitive.get_bind_params(equation.params))
     return list(results) if primitive.multiple_results else [results]
 
@@ -171,7 +171,8 @@ def _enter(equation: JaxprEqn, operands: list[Array], run_body: RunBody) -> list
     if equation.primitive.name != "scan":
         if params.get("prevent_cse"):  # This is how jax.checkpoint forces its recomputation.
             operands = lax.optimization_barrier(operands)
-        return run_body(called(equation), operands)
+        body: Any = called(equation)
+        return run_body(body, operands)
     consts, carried = _scan_sizes(equation)
 
     def iteration(carry: list[Array], slices: list[Array]) -> tuple[list[Array], list[Array]]:

@@ -29,7 +29,7 @@ def batch_sums(
     padded: PyTree,
     shared: Frozen,
 ) -> tuple[Array, PyTree]:
-    """The count of real examples in a padded batch, and the sums of their values. Runs under jit."""
+    """Under jit, the count of real examples in a padded batch, and the sums of their values."""
 
     def one_replica(model: PyTree, padded: PyTree, shared: Frozen) -> tuple[Array, PyTree]:
         (batch, is_real), axis = padded, Axis.bind(stored.grid.names)
@@ -39,7 +39,8 @@ def batch_sums(
             if jnp.shape(x)[:1] != is_real.shape:
                 raise TypeError(
                     f"fn must give one value for each example, so that padding can be left out, "
-                    f"but for {len(is_real)} examples {path} has shape {jnp.shape(x)}. Take no mean."
+                    f"but for {len(is_real)} examples {path} has shape {jnp.shape(x)}. "
+                    f"Take no mean."
                 )
             x = widen(x) if jnp.issubdtype(x.dtype, jnp.inexact) else x.astype(float)
             return jnp.where(jnp.expand_dims(is_real, range(1, x.ndim)), x, 0).sum(0)

@@ -16,12 +16,13 @@ from jax.sharding import PartitionSpec as P
 from gradreduce import cluster
 from gradreduce.core.dtypes import is_key
 from gradreduce.core.jax_private import with_same_buffers
-from gradreduce.core.paths import PyTree
+from gradreduce.core.paths import PyTree, by_path
 from gradreduce.core.row_tensor import refuse_narrowing
 from gradreduce.training._mesh import (
     Names,
     ReplicaMesh,
     Specs,
+    Split,
     mesh_context,
     named_in,
     restacked,
@@ -105,7 +106,7 @@ class Feeder:
         return tree if self.grid is self.job else _moved(tree, self.grid)
 
     def stored(self, x: Any, spec: P | None) -> Array:
-        """A copy of `x` for a state. It is stacked by replica, unless `spec` splits it over them."""
+        """A copy of `x` for a state, stacked by replica unless `spec` splits it over them."""
         grid = self.grid
         if spec is None:
             return stacked_copies(x, grid.replicas, grid.sharding(P(self.names)))
@@ -129,10 +130,10 @@ class Feeder:
     def shared(self, arguments: tuple[PyTree, ...], slow_axes: Names) -> Frozen:
         """The arguments after the batch, on the mesh. They stay split, except over `slow_axes`."""
 
-        def placed(path: str, x: Any) -> Any:
+        def placed(x: Any) -> Any:
             sharding, whole = sharding_of(x), self.grid.sharding(P())
-            is_placed = sharding is not None and sharding.mesh == self.mesh
-            is_placed = is_placed and not {*named_in(sharding.spec)} & {*slow_axes}
+            is_slow = not set(slow_axes).isdisjoint(named_in(Split.of(x).spec))
+            is_placed = sharding is not None and sharding.mesh == self.mesh and not is_slow
             if is_placed or isinstance(x, jax.core.Tracer | jax.ShapeDtypeStruct):
                 return x
             if not isinstance(x, Array):  # A NumPy array may change, so its copy is not kept.
@@ -146,11 +147,11 @@ class Feeder:
                 weakref.finalize(x, self._copies.pop, id(x))
             return self._copies[id(x)]
 
-        map_by_path(lambda path, x: refuse_narrowing(x, path), arguments, "shared", is_leaf=None)
+        for path, x in by_path(arguments).items():
+            refuse_narrowing(x, f"shared{path}")
         with mesh_context(None):
-            frozen: Frozen = map_by_path(
-                placed, freeze(with_arrays_for(int | float | complex, arguments))
-            )
+            arrays = freeze(with_arrays_for(int | float | complex, arguments))
+            frozen: Frozen = jax.tree.map(placed, arrays)
         return frozen
 
     def split(self, batch: PyTree) -> PyTree:
@@ -217,7 +218,7 @@ class Feeder:
 
 
 def _moved(tree: PyTree, grid: ReplicaMesh) -> PyTree:
-    """The same buffers as arrays on `grid`. Each leaf is either stacked or whole on every device."""
+    """The same buffers as arrays on `grid`. Each leaf is stacked, or whole on every device."""
     stacked, whole, rows = grid.sharding(P(grid.names)), grid.sharding(P()), grid.replicas
 
     def moved(x: Any) -> Any:

@@ -75,7 +75,7 @@ def differentiate(
         return grads, outputs
 
     traced, shapes = jax.make_jaxpr(gradient, return_shape=True)(params, factor)
-    args, structure = [*jax.tree.leaves(params), factor], jax.tree.structure(shapes)
+    args, structure = jax.tree.leaves((params, factor)), jax.tree.structure(shapes)
     inputs = [_INPUT if isinstance(x, jax.core.Tracer) else NO_LABELS for x in traced.consts]
     inputs += [_INPUT] * (len(args) - 1) + [_COTANGENT]
     dependencies = Dependencies()
@@ -168,8 +168,8 @@ def refuse_reduced(grads: PyTree, axis: Axis) -> None:
     for path, (variable, _) in origins.items():
         if labels_of([variable], labels) == [_REDUCED]:
             raise ValueError(
-                f"grads{path} came from reducer.wrap, a mirror or a reducer, so it would be reduced "
-                f"twice. Give a DistributedOptimizer the gradient of the plain loss."
+                f"grads{path} came from reducer.wrap, a mirror or a reducer, so it would be "
+                f"reduced twice. Give a DistributedOptimizer the gradient of the plain loss."
             )
 
 

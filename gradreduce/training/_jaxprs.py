@@ -9,8 +9,8 @@ from jax.interpreters import batching
 
 from gradreduce.core.axis import axis_names
 
-# A Jaxpr or a ClosedJaxpr. Which of them an equation holds depends on the version of JAX.
-AnyJaxpr = Any
+# Which of these an equation holds depends on the version of JAX.
+AnyJaxpr = core.Jaxpr | core.ClosedJaxpr
 # The labels of the inputs that a value depends on.
 Labels = frozenset[Hashable]
 
@@ -36,7 +36,7 @@ class Dependencies:
     taken to depend on each operand, and each operation with a side effect, such as reading a
     `jax.Ref`, on all such operations before it.
 
-    A label that is the name of an axis means "differs along that axis", so a sum over it ends there.
+    The name of an axis, as a label, means "differs along that axis". A sum over it removes that.
     """
 
     def __init__(self) -> None:
@@ -47,7 +47,7 @@ class Dependencies:
         self, traced: AnyJaxpr, inputs: Sequence[Labels], scope: str = ""
     ) -> list[Labels]:
         """`inputs` has the labels of the last inputs, among which the constants count first."""
-        jaxpr = getattr(traced, "jaxpr", traced)
+        jaxpr = opened(traced)
         variables = [*jaxpr.constvars, *jaxpr.invars]
         labels = dict(zip(reversed(variables), reversed(inputs), strict=False))
         self.follow(jaxpr.eqns, labels, scope)
@@ -80,6 +80,10 @@ class Dependencies:
         if is_equal_everywhere and not equation.params.get("axis_index_groups"):
             return labels - _axes(equation)
         return labels
+
+
+def opened(traced: AnyJaxpr) -> core.Jaxpr:
+    return traced.jaxpr if isinstance(traced, core.ClosedJaxpr) else traced
 
 
 def labels_of(atoms: Iterable[Any], labels: dict[Any, Labels]) -> list[Labels]:

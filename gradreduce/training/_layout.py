@@ -203,7 +203,7 @@ def _owners(state: TrainState) -> dict[str, str]:
     shapes = {path: x.shape for path, x in by_path(state.params).items()}
     # optax.lookahead keeps state for the fast parameters only.
     endings = {path.replace(".fast", "", 1): path for path in shapes} | {x: x for x in shapes}
-    owners = {}
+    owners: dict[str, str] = {}
     for path, x in by_path(state.opt_state.inner).items():
         for owner in (endings[path[i:]] for i in range(len(path) + 1) if path[i:] in endings):
             shape = shapes[owner]

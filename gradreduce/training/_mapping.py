@@ -2,7 +2,6 @@
 
 import warnings
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any
 
 import jax
 from jax import Array
@@ -91,7 +90,11 @@ def _manual_axes(grid: ReplicaMesh, traced: Traced, splits: Sequence[Split]) -> 
 
 
 def _by_shard_map(
-    grid: ReplicaMesh, jaxpr: Any, args: list[Array], is_stacked: list[bool], manual: Names
+    grid: ReplicaMesh,
+    jaxpr: core.ClosedJaxpr,
+    args: list[Array],
+    is_stacked: list[bool],
+    manual: Names,
 ) -> list[Array]:
     def one_replica(*args: Array) -> list[Array]:
         own = (x[0] if flag else x for x, flag in zip(args, is_stacked, strict=True))
@@ -104,7 +107,7 @@ def _by_shard_map(
 
 def _by_vmap(
     grid: ReplicaMesh,
-    jaxpr: Any,
+    jaxpr: core.ClosedJaxpr,
     args: list[Array],
     is_stacked: list[bool],
     reduced: Mapping[int, PerLayer],

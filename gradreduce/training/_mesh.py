@@ -114,7 +114,8 @@ def with_manual_axes(mesh: Mesh | AbstractMesh, manual: Collection[Hashable]) ->
     It is abstract, because a program with callbacks may hold only one mesh that has devices.
     """
     kinds = [AxisType.Manual if name in manual else AxisType.Auto for name in mesh.axis_names]
-    return mesh.abstract_mesh.update(axis_types=tuple(kinds))
+    retyped: AbstractMesh = mesh.abstract_mesh.update(axis_types=tuple(kinds))
+    return retyped
 
 
 @contextlib.contextmanager
@@ -178,7 +179,10 @@ class ReplicaMesh:
         if not self.mesh.explicit_axes:
             return function
         specs = jax.tree.map(lambda spec: without_axes(spec, self.mesh.auto_axes), out_specs)
-        return jax.sharding.auto_axes(function, axes=self.mesh.explicit_axes, out_sharding=specs)
+        wrapped: Callable[..., Any] = jax.sharding.auto_axes(
+            function, axes=self.mesh.explicit_axes, out_sharding=specs
+        )
+        return wrapped
 
     def jit(self, function: Callable[..., Any], out_specs: PyTree, donates: bool = False) -> Any:
         """Compiles `function`, with all axes Auto. It may donate its first argument."""

@@ -110,33 +110,17 @@ class ReducedGradient:
             path: PerLayer(functools.partial(self._send_layer, reducer, inputs.params, path), CASTS)
             for path, reducer in sliced.items()
         }
+        is_only_summed = own_splits.keys() <= {*exact, *self.unsent}
+        args, arg_splits = (inputs, scale), (splits, Split(P()))
         grads, (outputs, weight), done = map_replicas(
-            self.grid,
-            self.own_gradient,
-            (inputs, scale),
-            (splits, Split(P())),
-            per_layer,
-            own_splits.keys() <= {*exact, *self.unsent},
+            self.grid, self.own_gradient, args, arg_splits, per_layer, is_only_summed
         )
         # For a complex parameter, the loss rises along the conjugate of what JAX returns.
         grads = map_by_path(lambda _, x: map_values(jnp.conj, _unscaled(x, scale)), grads)
-
-        # The compiler takes exact sums as it would under plain jit.
-        count, own = self.grid.replicas, by_path(grads)
-        factor = count / (self.reducer.degree or count) if self.reducer.mean else count
-        early = {x: factor * (own[x] if x in done else widen(own[x]).mean(0)) for x in exact}
-        early |= {path: own[path] for path in done - exact}
         is_hidden = any(split.is_hidden for split in own_splits.values())
-        if is_hidden and self.grid.mesh.size > 1 and own.keys() - early.keys():
-            early |= by_path(
-                reduce_like(self.grid, self.reducer, without(grads, early), inputs.params)
-            )
-        params = by_path(inputs.params)
-        early = {path: early[path].astype(x.dtype) for path, x in params.items() if path in early}
-
-        state, sent, totals = self._exchange(
-            state, without(grads, early), outputs, weight, inputs.params, scale
-        )
+        early = self._reduced_early(grads, inputs.params, exact, done, is_hidden)
+        rest, params = without(grads, early), by_path(inputs.params)
+        state, sent, totals = self._exchange(state, rest, outputs, weight, inputs.params, scale)
         if early and scale is not None:
             totals = _after_overflow_check(totals, early)
         reduced = by_path(sent, is_rows) | early
@@ -187,7 +171,7 @@ class ReducedGradient:
         """Ends the current window with the gradients that it holds."""
 
         def one_step(path: str, _: Array) -> Any:
-            held = state.accumulated.get(path)
+            held: Any = state.accumulated.get(path)
             if not is_rows(held):
                 return held
             count = held.indices.shape[1] // self.reducer.accumulation_steps
@@ -227,6 +211,30 @@ class ReducedGradient:
             path: x for path, x in slice_reducers(self.reducer, like).items() if path in sharded
         }
         return sent_exactly(self.reducer, like), sliced if self.grid.replicas > 1 else {}
+
+    def _reduced_early(
+        self,
+        grads: PyTree,
+        params: PyTree,
+        exact: frozenset[str],
+        done: frozenset[str],
+        is_hidden: bool,
+    ) -> dict[str, Array]:
+        """The finished gradients of the leaves that do not go through `_exchange`.
+
+        Those in `done` were reduced layer by layer. The compiler sums the other `exact` ones, as
+        under plain jit. If jit hides the parameters' shardings, it places the exchange of the rest.
+        """
+        count, own = self.grid.replicas, by_path(grads)
+        factor = count / (self.reducer.degree or count) if self.reducer.mean else count
+        early = {
+            x: factor * (own[x] if x in done else widen(own[x]).mean(0)) for x in sorted(exact)
+        }
+        early |= {path: own[path] for path in done - exact}
+        if is_hidden and self.grid.mesh.size > 1 and own.keys() - early.keys():
+            early |= by_path(reduce_like(self.grid, self.reducer, without(grads, early), params))
+        dtypes = {path: x.dtype for path, x in by_path(params).items() if path in early}
+        return {path: early[path].astype(dtype) for path, dtype in dtypes.items()}
 
     def _mean(self, x: Array) -> Array:
         return (Axis.bind(self.grid.names).sum(widen(x)) / self.grid.replicas).astype(x.dtype)
@@ -276,9 +284,9 @@ class ReducedGradient:
         # too small to change any sum, and its gradient is enlarged to match.
         nonzero = jnp.where(weight.own == 0, weight.mean * _NEGLIGIBLE, weight.own)
 
-        def unweighted(path: str, grad: Array | RowTensor) -> Array | RowTensor:
+        def unweighted(path: str, grad: Array | RowTensor) -> Any:
             own = weight.own if path in self.shards.local else nonzero
-            return map_values(lambda x: weighted(x, share(weight.mean, own)), grad)
+            return weighted(grad, share(weight.mean, own))
 
         return map_by_path(unweighted, grads), nonzero
 

@@ -133,13 +133,13 @@ class Step:
     ) -> tuple[TrainState, Report]:
         """Runs the update. An optimizer that evaluates the loss again does so on `loss_args`."""
         grid, layout, traits = self.stored.grid, self.stored.layout, self.update.traits
-        state, is_own = with_reducer(state, None), lambda path, _: path in traits.local
+        state = with_reducer(state, None)
 
         def own_objective(params: PyTree, loss_args: Any) -> tuple[Array, PyTree]:
             return gradient.own_objective(loss_args[0]._replace(params=params), loss_args[1])
 
         if (traits.local or traits.uses_axes) and not (traits.is_plain or layout.sharded):
-            # Replicas differ under this optimizer, and vmap might not run it.
+            # This optimizer must run once for each replica, and vmap might not be able to run it.
             def on_one_replica(state: TrainState, grads: PyTree, totals: Any, args: Any) -> PyTree:
                 def objective(params: PyTree) -> Any:
                     return jax.tree.map(Axis.bind(grid.names).sum, own_objective(params, args))
@@ -147,7 +147,7 @@ class Step:
                 return self.update(state, grads, totals, objective)
 
             whole = Split(P())
-            own = map_by_path(lambda *leaf: Split(P(), is_own(*leaf)), reduced.grads)
+            own = map_by_path(lambda path, _: Split(P(), path in traits.local), reduced.grads)
             args = state, reduced.grads, reduced.totals, loss_args
             arg_splits = self.stored.splits(state), own, whole, splits and (splits, whole)
             after, report, _ = map_replicas(grid, on_one_replica, args, arg_splits)
@@ -166,7 +166,7 @@ class Step:
     def _on_global_arrays(
         self, state: TrainState, reduced: Reduced, objective: Objective
     ) -> tuple[TrainState, Report]:
-        """The optimizer sees whole leaves, so a norm or a matrix product in it covers all shards."""
+        """The optimizer sees whole leaves, so a norm or a product in it covers all shards."""
         grid, layout, traits = self.stored.grid, self.stored.layout, self.update.traits
         kept = layout.local
         if traits.is_plain and not layout.sharded:
@@ -193,5 +193,5 @@ class Step:
 
 
 def _read_by_loss(state: TrainState) -> TrainState:
-    """Without the leaves that a loss does not read, whose splits must not decide how it is mapped."""
+    """Drops the leaves that a loss does not read, so that they do not decide how it is mapped."""
     return state._replace(params=None, opt_state=None, window_start=None)  # type: ignore[arg-type]

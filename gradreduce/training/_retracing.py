@@ -20,7 +20,7 @@ from jax.sharding import AbstractMesh, AxisType, Mesh, NamedSharding
 from jax.sharding import PartitionSpec as P
 
 from gradreduce.core.paths import PyTree
-from gradreduce.training._jaxprs import AnyJaxpr, all_equations, has_shard_map, mapped_axes
+from gradreduce.training._jaxprs import all_equations, has_shard_map, mapped_axes, opened
 from gradreduce.training._mesh import (
     Names,
     ReplicaMesh,
@@ -42,7 +42,7 @@ _INNER_SHARD_MAP = (
 
 
 class Traced(NamedTuple):
-    jaxpr: AnyJaxpr  # with the constants that the function closes over
+    jaxpr: core.ClosedJaxpr
     shapes: PyTree  # of its results
     is_manual: bool  # whether it was traced as inside a shard_map over all axes
 
@@ -139,7 +139,7 @@ class Retargeting:
 
     def _copy(self, x: Any) -> Any:
         if isinstance(x, core.ClosedJaxpr | core.Jaxpr):
-            jaxpr = getattr(x, "jaxpr", x)
+            jaxpr = opened(x)
             copy = jaxpr.replace(
                 constvars=list(map(self, jaxpr.constvars)),
                 invars=list(map(self, jaxpr.invars)),
@@ -196,7 +196,7 @@ class Retargeting:
             # The axes are now Auto, so what the model said in its types must be said this way.
             return without_axes(stated.spec, self._dropped, self._emptied)
         if old.primitive.name in self._pinned:  # vmap adds the replicas' axes to this spec.
-            return P(*[P.UNCONSTRAINED] * old.outvars[0].aval.ndim)
+            return P(*[P.UNCONSTRAINED] * self(old.outvars[0].aval).ndim)
         return None
 
     @property

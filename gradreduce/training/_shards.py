@@ -65,7 +65,7 @@ class Shards:
     def first_state(self, like: PyTree) -> ReducerState:
         """The first state of all replicas. It runs under jit."""
 
-        def own() -> ReducerState:
+        def own() -> PyTree:
             return self._with_leading_axes(self.reducer.init(self.shard_shapes(like)))
 
         state: ReducerState = self.grid.shard_map(own, (), self.first_specs(like))()

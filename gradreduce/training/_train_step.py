@@ -1,49 +1,33 @@
 """A compiled data-parallel training step."""
 
-import dataclasses
-import functools
-import operator
 from collections.abc import Callable, Hashable, Iterable
-from typing import Any, NamedTuple
+from typing import Any
 
 import jax
 import numpy as np
 import optax
 from jax import Array
-from jax.sharding import Mesh, NamedSharding
-from jax.sharding import PartitionSpec as P
+from jax.sharding import Mesh
 
 from gradreduce import cluster
 from gradreduce.core.axis import axis_names
 from gradreduce.core.checks import refuse_live_modules
-from gradreduce.core.paths import PyTree, by_path
-from gradreduce.core.placement import note_as_sharded
+from gradreduce.core.paths import PyTree
 from gradreduce.reducer import DistributedGradReducer
 from gradreduce.sparse import Rows
 from gradreduce.training._agreement import check_agreement, check_same_examples
-from gradreduce.training._evaluate import batch_sums, mean_over
+from gradreduce.training._evaluate import mean_over
 from gradreduce.training._feeding import Feeder, find_mesh
 from gradreduce.training._first_state import Start, first_state
-from gradreduce.training._layout import StoredState, slow_axes
 from gradreduce.training._loss_scale import LossScale, OverflowWatch, as_loss_scale
-from gradreduce.training._mesh import Layout, Names, Split, mesh_context, sharding_of
+from gradreduce.training._mesh import mesh_context, sharding_of
 from gradreduce.training._optimizer import check_parts
-from gradreduce.training._partition import Frozen, combine, map_by_path, partition
+from gradreduce.training._partition import Frozen, combine, partition
+from gradreduce.training._programs import Programs
 from gradreduce.training._replica_step import Loss, Step
-from gradreduce.training._replicas import from_host, stacked_rows, unreplicate
 from gradreduce.training._state import Metrics, TrainState
 from gradreduce.training._traits import offered_traits
 from gradreduce.training._update import Update
-
-
-class _Plan(NamedTuple):
-    """What a step works out once for each kind of state."""
-
-    step: Step
-    shardings: list[NamedSharding]  # of the state's leaves, as the user holds them
-    sharded: list[int]  # the positions of the leaves that have no replica axis
-    slow_axes: Names
-    programs: dict[Hashable, Any]
 
 
 class TrainStep:
@@ -105,7 +89,7 @@ class TrainStep:
         self._feeder = Feeder(self._names, mesh or find_mesh(self._names, None))
         self._came_on_mesh = False
         self._updates: dict[Hashable, Update] = {}
-        self._plans: dict[Hashable, _Plan] = {}
+        self._programs: dict[Hashable, Programs] = {}
         self._agreed: set[Hashable] = set()
         self._overflows = OverflowWatch()
 
@@ -151,21 +135,20 @@ class TrainStep:
             example_batch,
             bool(self._shard_optimizer),
         )
-        return self._noted(state, self._plan(state))
+        return self._programs_for(state).handed_over(state)
 
     def __call__(
         self, state: TrainState, batch: PyTree, *shared: PyTree
     ) -> tuple[TrainState, Metrics]:
         """Takes one step, or one micro-step where the reducer accumulates."""
-        plan = self._plan(state)
-        parts, placed = self._feeder.split(batch), self._feeder.shared(shared, plan.slow_axes)
-        if self._feeder.spans_processes:
-            if (form := _form((parts, placed))) not in self._agreed:
-                check_agreement(batch, name="batch")
-                check_agreement(placed.arrays, name="shared")
-                check_same_examples(parts, self._feeder.grid)
-                self._agreed.add(form)
-        return self._advance(plan, Step.__call__, state, parts, placed)
+        programs, feeder = self._programs_for(state), self._feeder
+        parts, placed = feeder.split(batch), feeder.shared(shared, programs.slow_axes)
+        if feeder.spans_processes and (form := _form((parts, placed))) not in self._agreed:
+            check_agreement(batch, name="batch")
+            check_agreement(placed.arrays, name="shared")
+            check_same_examples(parts, feeder.grid)
+            self._agreed.add(form)
+        return self._advance(programs, Step.__call__, state, parts, placed)
 
     def flush(self, state: TrainState) -> TrainState:
         """Ends a short window with what it holds, as at the end of an epoch.
@@ -178,10 +161,10 @@ class TrainStep:
         >>> float(step.params(state)), float(step.params(step.flush(state)))
         (0.0, -3.0)
         """
-        plan = self._plan(state)
+        programs = self._programs_for(state)
         if self._reducer.accumulation_steps == 1:
             return state
-        return self._advance(plan, Step.flush, state, None, None)[0]
+        return self._advance(programs, Step.flush, state, None, None)[0]
 
     def evaluate(
         self,
@@ -204,11 +187,7 @@ class TrainStep:
             raise TypeError(f"fn must be a function of the parameters and a batch; got {fn!r}.")
         if isinstance(batches, dict):
             raise TypeError("batches must be a list or an iterator of batches. Pass [batch].")
-        plan, feeder, is_first = self._plan(state), self._feeder, True
-        # The programs of functions that are made anew for each call must not pile up.
-        kept = (Step.__call__, Step.flush, fn)
-        for key in [key for key in plan.programs if key[0] not in kept][:-8]:
-            del plan.programs[key]
+        programs, feeder, is_first = self._programs_for(state), self._feeder, True
 
         def sums(padded: PyTree) -> PyTree:
             nonlocal is_first
@@ -217,11 +196,7 @@ class TrainStep:
                 # A process without batches comes here too, with padding.
                 check_same_examples(parts, feeder.grid)
             is_first = False
-            program, args = self._program(
-                plan, fn, state, parts, feeder.shared(shared, plan.slow_axes)
-            )
-            with mesh_context(feeder.job.mesh):
-                return program(*args)
+            return programs.run(fn, state, parts, feeder.shared(shared, programs.slow_axes))
 
         return mean_over(sums, batches, len(feeder.own_rows), feeder.spans_processes)
 
@@ -232,12 +207,8 @@ class TrainStep:
         >>> "all_reduce" in step.lower(step.init(0.0), np.ones(8)).as_text()
         True
         """
-        plan = self._plan(state)
-        parts, placed = self._feeder.split(batch), self._feeder.shared(shared, plan.slow_axes)
-        program, args = self._program(plan, Step.__call__, state, parts, placed)
-        with mesh_context(self._feeder.job.mesh):
-            lowered: jax.stages.Lowered = program.lower(*args)
-        return lowered
+        programs, feeder = self._programs_for(state), self._feeder
+        return programs.lower(state, feeder.split(batch), feeder.shared(shared, programs.slow_axes))
 
     def params(self, state: TrainState) -> PyTree:
         """A copy of the parameters, sharded as they were given.
@@ -264,7 +235,7 @@ class TrainStep:
 
     def _move_to(self, mesh: Mesh | None) -> None:
         if mesh is not None:
-            self._feeder, self._plans = Feeder(self._names, mesh), {}
+            self._feeder, self._programs = Feeder(self._names, mesh), {}
 
     def _update_for(self, params: PyTree) -> Update:
         if (form := _form(params)) not in self._updates:
@@ -275,8 +246,7 @@ class TrainStep:
             self._updates[form] = Update(self._optimizer, traits, self._loss_scale, accumulates)
         return self._updates[form]
 
-    def _plan(self, state: TrainState) -> _Plan:
-        """Checks a state, which another step with another optimizer may have made."""
+    def _programs_for(self, state: TrainState) -> Programs:
         if not isinstance(state, TrainState):
             raise TypeError(f"state must come from step.init(params); got {type(state).__name__}.")
         is_placed = isinstance(state.step, Array) and not isinstance(state.step, jax.core.Tracer)
@@ -285,107 +255,33 @@ class TrainStep:
                 "This state was donated to an earlier step. Keep the one that the step returns: "
                 "state, metrics = step(state, batch)."
             )
-        if (plan := self._plans.get(form := _form(state))) is not None:
-            return plan
-        layout = state.layout or Layout()
-        if self._feeder.mesh is None and layout.specs:
-            self._move_to(find_mesh(self._names, state))
-        held = StoredState(self._feeder.grid, layout)
-        held.check(state)
-        params = held.shapes(state.params, ".params")
-        update = self._update_for(params)
-        stored = StoredState(self._feeder.job, dataclasses.replace(layout, local=update.local))
-        self._plans[form] = _Plan(
-            Step(self._loss, self._reducer, update, stored),
-            list(map(held.grid.sharding, jax.tree.leaves(held.specs(state)))),
-            [i for i, path in enumerate(by_path(state)) if path in layout.sharded],
-            slow_axes(self._reducer, params),
-            {},
-        )
-        return self._plans[form]
-
-    def _program(
-        self,
-        plan: _Plan,
-        function: Callable[..., Any],
-        state: TrainState,
-        batch: PyTree,
-        shared: Frozen | None,
-    ) -> tuple[Any, PyTree]:
-        """The compiled form of a method of `Step` or of a function to evaluate, and its arguments."""
-        splits = jax.tree.map(Split.of_batch, batch), jax.tree.map(Split.of, shared)
-        flat, structure = jax.tree.flatten(splits)
-        if (key := (function, structure, *flat)) not in plan.programs:
-            stored, grid = plan.step.stored, plan.step.stored.grid
-            if donates := function in (Step.__call__, Step.flush):
-                each = P(grid.names)
-                specs = stored.specs(state) if stored.layout.specs else each, each, P()
-                run = functools.partial(function, plan.step, splits)
-            else:
-                specs, run = P(), functools.partial(batch_sums, function, stored, splits)
-            plan.programs[key] = grid.jit(run, specs, donates)
-        return plan.programs[key], self._feeder.to_job((self._placed(state, plan), batch, shared))
-
-    def _placed(self, state: TrainState, plan: _Plan) -> TrainState:
-        """Moves any leaf that the user has put into the state to where the others are."""
-        leaves, structure = jax.tree.flatten(state)
-        if [getattr(x, "sharding", None) for x in leaves] == plan.shardings:
-            return state
-
-        def placed(x: Any, sharding: NamedSharding) -> Any:
-            if isinstance(x, jax.ShapeDtypeStruct):
-                return x.update(sharding=sharding)
-            return x if isinstance(x, jax.core.Tracer) else jax.device_put(x, sharding)
-
-        moved: TrainState = jax.tree.unflatten(structure, map(placed, leaves, plan.shardings))
-        return moved
+        if (programs := self._programs.get(form := _form(state))) is None:
+            if self._feeder.mesh is None and state.layout is not None and state.layout.specs:
+                self._move_to(find_mesh(self._names, state))  # It comes from another step's init.
+            programs = Programs(state, self._feeder, self._loss, self._reducer, self._update_for)
+            self._programs[form] = programs
+        return programs
 
     def _advance(
         self,
-        plan: _Plan,
-        method: Callable[..., Any],
+        programs: Programs,
+        method: Callable[..., PyTree],
         state: TrainState,
         batch: PyTree,
         shared: Frozen | None,
     ) -> tuple[TrainState, Metrics]:
-        feeder = self._feeder
-        program, args = self._program(plan, method, state, batch, shared)
-        if feeder.job.mesh.devices.flat[0].platform == "cpu":
+        if self._feeder.job.mesh.devices.flat[0].platform == "cpu":
             # JAX 0.10 deadlocks when the collectives of many queued steps take all its threads.
             jax.block_until_ready(state.step)
-        if feeder.spans_processes:
+        if self._feeder.spans_processes:
             cluster.count_step(_form((batch, shared))[1])
-        with mesh_context(feeder.job.mesh):
-            state, aux, (metrics, outcome) = feeder.from_job(program(*args))
+        state, aux, (metrics, outcome) = programs.run(method, state, batch, shared)
         if outcome is not None and not isinstance(outcome, jax.core.Tracer):
             self._overflows.note(outcome)
-        return self._noted(state, plan), metrics._replace(aux=feeder.readable(aux))
-
-    def _noted(self, state: TrainState, plan: _Plan) -> TrainState:
-        leaves = jax.tree.leaves(state) if plan.sharded else []
-        for position in plan.sharded:
-            note_as_sharded(leaves[position])
-        return state
+        return programs.handed_over(state), metrics._replace(aux=self._feeder.readable(aux))
 
     def _export(self, state: TrainState, field: str) -> PyTree:
-        """A copy of one part of the state, without the replica axis."""
-        plan, prefix = self._plan(state), f".{field}"
-        stored, tree = plan.step.stored, operator.attrgetter(field)(state)
-        layout = stored.layout
-        stays_on_mesh = bool(layout.specs) or self._came_on_mesh
-        if stays_on_mesh:
-            if (field,) not in plan.programs:
-                plan.programs[field,] = stored.exporter(tree, prefix)
-            with mesh_context(stored.grid.mesh):
-                tree = plan.programs[field,](operator.attrgetter(field)(self._placed(state, plan)))
-
-        def copy(path: str, x: Array) -> Array:
-            if path in layout.local and path not in dict(layout.specs):
-                return from_host(stacked_rows(x), x.dtype)
-            return x if stays_on_mesh else unreplicate(x)
-
-        with mesh_context(None):
-            return map_by_path(copy, tree, prefix)
+        return self._programs_for(state).export(state, field, self._came_on_mesh)
 
 
 def _form(tree: PyTree) -> tuple[Hashable, Hashable]:

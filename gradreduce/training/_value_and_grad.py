@@ -147,7 +147,12 @@ class GradFunction:
             refuse_narrowing(x, f"(batch, shared){path}")
         inputs = Inputs(trained, batch, (frozen, rest, freeze(shared)))
         grid = self._grid((state, inputs))
-        splits = jax.tree.map(Split.of, inputs)
+
+        def cut(x: Any) -> Split:
+            has_rows = jnp.ndim(x) > 0
+            return Split(without_axes(Split.of(x).spec, grid.names), has_rows, is_batch=has_rows)
+
+        splits = jax.tree.map(Split.of, inputs)._replace(batch=jax.tree.map(cut, batch))
         is_traced = any(isinstance(x, jax.core.Tracer) for x in jax.tree.leaves(trained))
         if state is not None and (grid.mesh.auto_axes or not is_traced):
             specs = state.layout.specs_under(".params")
@@ -179,19 +184,9 @@ class GradFunction:
         gradient = ReducedGradient(shards, functools.partial(self._loss, graph))
         before = None if state is None else state.reducer
 
-        def cut(split: Split, x: Array) -> Split:
-            return (
-                Split(without_axes(split.spec, grid.names), is_stacked=True, is_batch=True)
-                if jnp.ndim(x)
-                else split
-            )
-
         def reduced(before: ReducerState | None, inputs: Inputs) -> PyTree:
-            parts = inputs._replace(
-                batch=map_by_path(functools.partial(_cut, grid), inputs.batch, "batch")
-            )
-            part_splits = splits._replace(batch=jax.tree.map(cut, splits.batch, inputs.batch))
-            after, grads, totals, aux = gradient(before, parts, part_splits)
+            parts = map_by_path(functools.partial(_cut, grid), inputs.batch, "batch")
+            after, grads, totals, aux = gradient(before, inputs._replace(batch=parts), splits)
             return totals.loss, aux, grads, totals.model_state, after
 
         out_specs = P(), P(grid.names), specs.params, P(), shards.specs_of(before)
@@ -204,9 +199,9 @@ class GradFunction:
     def _loss(self, graph: Any, inputs: Inputs) -> LossOutputs:
         axis, (frozen, rest, shared) = Axis.bind(self._reducer.axis_name), inputs.others
         model, rest = combine(inputs.params, frozen), own_copy(rest, axis)
-        before, nnx = by_path(rest), sys.modules.get("flax.nnx")
+        before = by_path(rest)
         if graph is not None:
-            model = nnx.merge(graph, model, rest, copy=True)
+            model = sys.modules["flax.nnx"].merge(graph, model, rest, copy=True)
         result = call_with_shared(self._loss_fn, model, inputs.batch, shared=shared, axis=axis)
         outputs = checked_outputs(result, ["loss", "aux"] if self._has_aux else ["loss"])
         changed = {} if graph is None else changes(_split_module(model)[2], before)
@@ -269,14 +264,15 @@ def _warn_if_local(mesh: Any) -> None:
     )
     if is_local:
         warnings.warn(
-            "The mesh has only this process's devices, so gr.value_and_grad does not reduce between "
-            "processes, and each will train a model of its own. Build the mesh from jax.devices().",
+            "The mesh has only this process's devices, so gr.value_and_grad does not reduce "
+            "between processes, and each will train a model of its own. Build the mesh from "
+            "jax.devices().",
             stacklevel=5,
         )
 
 
 def _split_module(model: PyTree) -> tuple[Any, PyTree, PyTree]:
-    """A live Flax NNX module's graph, parameters and other state. Any other model is all parameters."""
+    """A live Flax NNX module's graph, parameters and other state. Others are all parameters."""
     if not is_live_module(model):
         refuse_live_modules(model, "params")
         return None, model, None
@@ -287,14 +283,12 @@ def _split_module(model: PyTree) -> tuple[Any, PyTree, PyTree]:
 
 def _cut(grid: ReplicaMesh, path: str, x: Any) -> Array:
     """Gives a leaf of the batch a row for each replica. A scalar goes to all as it is."""
-    array = jnp.asarray(x)
-    if array.ndim and (not len(array) or len(array) % grid.replicas):
+    array, count = jnp.asarray(x), grid.replicas
+    if not array.ndim:
+        return array
+    if not len(array) or len(array) % count:
         raise ValueError(
-            f"{path} has {len(array)} examples, which do not divide among {grid.replicas} replicas. "
-            f"Use a multiple of {grid.replicas}, and pass anything else after the batch."
+            f"{path} has {len(array)} examples, which do not divide among {count} replicas. "
+            f"Use a multiple of {count}, and pass anything else after the batch."
         )
-    return (
-        array.reshape(grid.replicas, len(array) // grid.replicas, *array.shape[1:])
-        if array.ndim
-        else array
-    )
+    return array.reshape(count, len(array) // count, *array.shape[1:])

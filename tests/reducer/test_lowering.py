@@ -1,5 +1,7 @@
 """What the reducer's program holds when it is lowered for an accelerator."""
 
+import dataclasses
+import pickle
 import re
 
 import jax
@@ -139,3 +141,10 @@ def test_the_backward_order_is_read_from_the_program(transform, mode):
     square = np.ones((1, 2, 2), np.float32)
     positions = run(order, dict.fromkeys(LAYERS, square), square, mode=mode)[0]
     assert [sorted(LAYERS)[i] for i in positions] == list(reversed(LAYERS))
+
+
+def test_reducers_that_compile_different_programs_are_not_equal():
+    default, given = Reducer(), Reducer(bucket_bytes=262144)
+    assert default != given and repr(default) != repr(given)
+    assert default == dataclasses.replace(default) == pickle.loads(pickle.dumps(default))
+    assert given == dataclasses.replace(default, bucket_bytes=262144)

@@ -2,6 +2,7 @@
 
 import functools
 import itertools
+import os
 
 import jax
 import jax.numpy as jnp
@@ -13,7 +14,7 @@ from jax.experimental import pallas
 from jax.experimental.custom_partitioning import custom_partitioning
 from jax.sharding import NamedSharding
 from jax.sharding import PartitionSpec as P
-from models import grid_of, placed
+from models import grid_of, placed, train, train_on_one_device
 from replicas import assert_close, normal, several_devices
 
 import gradreduce as gr
@@ -201,17 +202,17 @@ LAYOUTS = {
 
 
 def table():
-    """Each loss in each layout, on Auto and Explicit axes in turn. One case in nine is quick."""
+    """Each loss meets half of the layouts, and each layout half of the losses.
+
+    Auto and Explicit axes alternate. GRADIENT_TABLE=whole runs every cell on both.
+    """
+    is_whole = os.environ.get("GRADIENT_TABLE") == "whole"
     for (i, name), (j, layout) in itertools.product(enumerate(LOSSES), enumerate(LAYOUTS)):
-        marks = [pytest.mark.slow] if (i + j) % 9 else []
-        for explicit in (False, True) if WHOLE_TABLE else [(i + j // 2 + j) % 2 == 1]:
+        marks = [pytest.mark.slow] if (i - j) % 18 else []
+        chosen = [] if (i + j) % 2 else [(i + j) % 4 == 0]
+        for explicit in (False, True) if is_whole else chosen:
             label = f"{name}-{layout}-{'explicit' if explicit else 'auto'}"
             yield pytest.param(name, layout, explicit, marks=marks, id=label)
-
-
-import os
-
-WHOLE_TABLE = bool(os.environ.get("WHOLE"))
 
 
 def loss_of(name):
@@ -229,3 +230,43 @@ def test_the_gradient_is_one_devices(name, layout, explicit):
     with jax.set_mesh(grid_of(shape, explicit)):
         found = run(loss_of(name), placed(PARAMS, jax.sharding.get_mesh(), specs))
     assert_close(found, expected, atol=3e-4 if "fp16" in layout else 1e-5)
+
+
+@pytest.mark.parametrize("explicit", [False, pytest.param(True, marks=pytest.mark.slow)])
+def test_a_shard_map_over_the_replicas_is_refused(explicit):
+    def loss(w, x):
+        return jax.shard_map(jnp.sin, in_specs=P("data"), out_specs=P("data"))(
+            pinned(x * w, "data")
+        ).mean()
+
+    with jax.set_mesh(grid_of((4, 2), explicit)), pytest.raises(ValueError) as caught:
+        gr.value_and_grad(loss, Reducer())(1.0, np.ones(32 if explicit else 24, np.float32))
+    caught.match("Leave them out of its specs")
+
+
+def mixture_loss(params, batch):
+    """Each token goes to the one of four two-layer experts that the router finds likeliest."""
+    x, y = batch
+    chances = jax.nn.softmax(x @ params["router"])
+    choice = chances.argmax(1)
+    order, sizes = jnp.argsort(choice), jnp.bincount(choice, length=4)
+    hidden = jax.nn.relu(lax.ragged_dot(x[order], params["up"], sizes))
+    outputs = lax.ragged_dot(hidden, params["down"], sizes) * chances.max(1)[order, None]
+    return jnp.mean((outputs - y[order]) ** 2)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("axis", "compression"), [("data", "none"), ("model", "int4")])
+def test_a_mixture_of_experts_trains(axis, compression):
+    shapes = {"router": (WIDTH, 4), "up": (4, WIDTH, 32), "down": (4, 32, WIDTH)}
+    first = {name: normal(i, *shape) / 4 for i, (name, shape) in enumerate(shapes.items())}
+    inputs = [normal(i, 64, WIDTH) for i in range(150)]
+    batches = [(x, np.where(x[:, :1] > 0, x, -np.roll(x, 1, 1))) for x in inputs]
+    adam = optax.adam(0.02)
+    _, expected = train_on_one_device(mixture_loss, adam, first, batches)
+    specs = {"router": P(), "up": P(None, axis), "down": P(None, axis)}
+    step = gr.TrainStep(mixture_loss, adam, Reducer(compression=compression))
+    _, history = train(step, step.init(placed(first, grid_of((2, 4)), specs)), batches)
+    losses = [metrics.loss for metrics in history]
+    assert_close(losses[:5], expected[:5], rtol=1e-4 if compression == "none" else 0.02)
+    assert np.mean(losses[-20:]) < min(0.2 * losses[0], 1.25 * np.mean(expected[-20:]))

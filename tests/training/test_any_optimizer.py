@@ -256,3 +256,63 @@ def test_flax_fp8_state_is_not_trained_like_a_weight():
     optimizer = gr.DistributedOptimizer(SGD)
     with pytest.raises(ValueError, match="fp8"):
         run(lambda _: optimizer.update(variables, optimizer.init(variables)), np.ones(2))
+
+
+@pytest.mark.parametrize("name", ["w", "slow"])
+def test_a_local_leaf_is_not_mistaken_for_a_shared_one_of_the_same_name(name):
+    params = {name: 0.0, "layer": {name: 0.0}}
+    reducer = Reducer(allreduce_filter={name: False, "layer": True})
+    optimizer = optax.chain(optax.clip_by_global_norm(1), SGD)
+    with pytest.raises(ValueError, match="mixes leaves"):
+        trained(
+            lambda p, x: linear(p[name] + p["layer"][name], x), optimizer, params, reducer=reducer
+        )
+
+
+def through_a_ref(x):
+    ref = jax.new_ref(jnp.zeros_like(x))
+    ref[...] = x
+    return ref[...]
+
+
+def through_a_jitted_write(x):
+    ref = jax.new_ref(jnp.zeros_like(x))
+    jax.jit(jax.ref.set, static_argnums=1)(ref, (), x)
+    return ref[...]
+
+
+def through_a_callback(x):
+    return jax.pure_callback(np.copy, jax.ShapeDtypeStruct(x.shape, x.dtype), x)
+
+
+@pytest.mark.parametrize("detour", [through_a_ref, through_a_jitted_write, through_a_callback])
+def test_a_gradient_that_takes_a_detour_is_not_taken_for_frozen(detour):
+    optimizer = optax.stateless(lambda grads, _: [-grads[0], -detour(grads[1])])
+    params = [np.zeros(2, np.float32)] * 2
+    result = trained(lambda p, x: jnp.sum(p[0] + 2 * p[1]), optimizer, params)
+    assert_close(result, [np.full(2, -1), np.full(2, -2)])
+
+
+def test_an_optimizer_may_keep_a_part_of_its_state_on_each_replica():
+    def update(grads, momentum, _):
+        momentum = 0.5 * momentum + grads[jax.lax.axis_index("data")]
+        return -jax.lax.all_gather(momentum, "data"), momentum
+
+    optimizer = optax.GradientTransformation(lambda _: jnp.zeros(()), update)
+    batches = [np.float32([[1, 2], [1, 2]])] * 2
+    result = trained(lambda w, x: w @ x[0], optimizer, np.zeros(2, np.float32), batches)
+    assert result.tolist() == [-2.5, -5]
+
+
+def test_local_experts_get_the_sum_of_the_replicas_gradients():
+    """Expert i lives on replica i, and gets the i-th token of every replica."""
+
+    def loss(params, x):
+        own = jax.lax.all_to_all(x, "data", 0, 0, tiled=True)
+        return jax.lax.all_to_all(params["expert"] * own, "data", 0, 0, tiled=True).mean()
+
+    x, reducer = np.float32([1, 2, 3, 4]), Reducer(allreduce_filter=False)
+    of_mean_loss = x.reshape(2, 2).sum(0) / 4
+    for optimizer, times in [(optax.sgd(1), 2), (optax.chain(optax.scale(1 / 2), optax.sgd(1)), 1)]:
+        result = trained(loss, optimizer, {"expert": 0.0}, [x], reducer)
+        assert_close(result["expert"], -times * of_mean_loss)

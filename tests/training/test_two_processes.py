@@ -38,3 +38,5 @@ def test_two_processes_on_meshes_do_what_one_device_does():
         mean, *errors = found["evaluated across"]
         assert mean == 1.5
         assert ["both hold part of replica 0" in error for error in errors] == [True, True]
+        assert ["from jax.devices()" in message for message in found["local"]] == [True] * 4
+        assert found["continued"] == [4.5, [-4.5] * 4] and found["donated"]

@@ -1,4 +1,5 @@
 import functools
+import logging
 
 import jax
 import jax.numpy as jnp
@@ -291,3 +292,28 @@ BAD_USE = {
 def test_bad_use(message):
     with pytest.raises((TypeError, ValueError), match=message):
         BAD_USE[message]()
+
+
+def test_a_call_outside_jit_compiles_once(caplog):
+    mesh = grid_of((4, 2))
+    grad_fn = gr.value_and_grad(lambda w, x: jnp.mean(w * x.mean()), Reducer(), mesh=mesh)
+    w, batches = placed(np.ones(2, np.float32), mesh, P("model")), [np.ones(8), np.full(8, 4.0)]
+    state = grad_fn.update(grad_fn.init(w), w, batches[0])[1]
+    grad_fn(w, batches[0])
+    with jax.log_compiles(), caplog.at_level(logging.WARNING):
+        results = grad_fn(w, batches[1]), grad_fn.update(state, w, batches[1])[0]
+    assert "Compiling" not in caplog.text
+    assert_close(results, ((4, np.full(2, 2)),) * 2)
+
+
+@pytest.mark.parametrize("explicit", [False, True])
+def test_the_loss_may_close_over_sharded_arrays(explicit):
+    mesh = grid_of((4, 2), explicit)
+
+    @jax.jit
+    def gradient(w, x, base):
+        return gr.value_and_grad(lambda w, x: jnp.sum(w * base) * x.mean(), Reducer())(w, x)[1]
+
+    with jax.set_mesh(mesh):
+        w, base = placed((normal(0, 8), normal(1, 8)), mesh, P("model"))
+        assert_close(gradient(w, np.arange(8.0), base), 3.5 * normal(1, 8))

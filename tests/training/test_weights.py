@@ -48,7 +48,21 @@ def wrapped(params, batch, total):
     return jax.jit(jax.checkpoint(inner))(params, batch)
 
 
-LOSSES = {"plain": plain, "normalised": normalised, "wrapped": wrapped}
+def looped(params, batch, total):
+    """The collective and the masked mean are both inside a scan, and inside a cond."""
+
+    def layer(h, shift):
+        h = jnp.tanh(h - total(h.sum(0)) / total(len(h)) + shift)
+        return h, masked_mean(h @ params["out"], batch)
+
+    def layers():
+        shifts = jnp.stack([params["shift"], -params["shift"]])
+        return jax.lax.scan(layer, batch["x"] @ params["in"], shifts)[1].sum()
+
+    return jax.lax.cond(params["out"][0] < 99, layers, lambda: 0.0)
+
+
+LOSSES = {"plain": plain, "normalised": normalised, "wrapped": wrapped, "looped": looped}
 
 
 @functools.cache
@@ -63,7 +77,9 @@ def programs(name, steps):
 COUNTS = st.lists(st.integers(0, EACH), min_size=REPLICAS, max_size=REPLICAS)
 
 
-@pytest.mark.parametrize(("name", "steps"), [("plain", 2), ("normalised", 1), ("wrapped", 2)])
+@pytest.mark.parametrize(
+    ("name", "steps"), [("plain", 2), ("normalised", 1), ("wrapped", 2), ("looped", 1)]
+)
 @settings(max_examples=15)
 @given(counts=st.tuples(COUNTS, COUNTS), seed=st.integers(0, 99))
 @example(counts=([4, 1, 0, 0], [0, 0, 0, 0]), seed=0)

@@ -1,6 +1,7 @@
 """Trains and evaluates as one of two ranks with four devices each, and prints what it found."""
 
 import json
+import warnings
 
 import jax
 import numpy as np
@@ -77,4 +78,28 @@ for unlike in ([batches[0] + gr.rank()], batches * gr.rank()):
         step.evaluate(state, lambda w, x: w * x, unlike)
     except ValueError as error:
         found["evaluated across"].append(str(error))
+
+local = Mesh(np.array(jax.local_devices()), ("data",))
+start, found["local"] = np.zeros(4, np.float32), []
+for context, options, params in [
+    (None, {"mesh": local}, start),
+    (local, {}, start),
+    (None, {}, jax.device_put(start, jax.NamedSharding(local, P("data")))),
+]:
+    try:
+        with jax.set_mesh(context):
+            gr.TrainStep(lambda w, x: w.sum(), optax.sgd(1), **options).init(params)
+    except ValueError as error:
+        found["local"].append(str(error))
+with jax.set_mesh(local), warnings.catch_warnings(record=True) as caught:
+    jax.jit(gr.value_and_grad(lambda w, x: w.sum(), gr.DistributedGradReducer()))(start, start)
+found["local"] += [str(warning.message) for warning in caught]
+
+momentum = optax.sgd(1, momentum=0.5)
+step = gr.TrainStep(lambda w, x, key: w * x.mean(), momentum)
+given = jax.tree.map(lambda x: x + 2 + gr.rank(), momentum.init(0.0))
+first = step.init(0.0, opt_state=given, key=jax.random.key(0))
+state, _ = step(first, own(np.arange(8.0)))
+found["continued"] = [float(step.opt_state(state)[0].trace), np.asarray(state.params).tolist()]
+found["donated"] = first.params.is_deleted()
 print(json.dumps(found))

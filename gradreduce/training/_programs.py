@@ -1,0 +1,136 @@
+"""Compiles and runs the programs of a `TrainStep` for one kind of state."""
+
+import dataclasses
+import functools
+import operator
+from collections.abc import Callable, Hashable
+from typing import Any
+
+import jax
+from jax import Array
+from jax.sharding import NamedSharding
+from jax.sharding import PartitionSpec as P
+
+from gradreduce.core.paths import PyTree, by_path
+from gradreduce.core.placement import note_as_sharded
+from gradreduce.reducer import DistributedGradReducer
+from gradreduce.training._evaluate import batch_sums
+from gradreduce.training._feeding import Feeder
+from gradreduce.training._layout import StoredState, slow_axes
+from gradreduce.training._mesh import Layout, Split, mesh_context
+from gradreduce.training._partition import Frozen, map_by_path
+from gradreduce.training._replica_step import Loss, Step
+from gradreduce.training._replicas import from_host, stacked_rows, unreplicate
+from gradreduce.training._state import TrainState
+from gradreduce.training._update import Update
+
+_MOST_FUNCTIONS_TO_EVALUATE = 8
+
+
+class Programs:
+    """Serves every state with the structure and shapes of `state`, which it checks first."""
+
+    def __init__(
+        self,
+        state: TrainState,
+        feeder: Feeder,
+        loss: Loss,
+        reducer: DistributedGradReducer,
+        update_for: Callable[[PyTree], Update],
+    ) -> None:
+        held = StoredState(feeder.grid, state.layout or Layout())
+        held.check(state)
+        # Another step may have made the state, so what is local follows from this one's optimizer.
+        params = held.shapes(state.params, ".params")
+        update = update_for(params)
+        layout = dataclasses.replace(held.layout, local=update.local)
+        self.slow_axes = slow_axes(reducer, params)
+        self._feeder, self._stored = feeder, StoredState(feeder.job, layout)
+        self._step = Step(loss, reducer, update, self._stored)
+        self._shardings = list(map(held.grid.sharding, jax.tree.leaves(held.specs(state))))
+        self._sharded = [i for i, path in enumerate(by_path(state)) if path in layout.sharded]
+        self._compiled: dict[tuple[Hashable, ...], Any] = {}
+
+    def run(
+        self,
+        function: Callable[..., PyTree],
+        state: TrainState,
+        batch: PyTree,
+        shared: Frozen | None,
+    ) -> PyTree:
+        """Runs `Step.__call__` or `Step.flush`, or else adds up the values of a user's function."""
+        program = self._program(function, state, batch, shared)
+        with mesh_context(self._stored.grid.mesh):
+            results = program(*self._feeder.to_job((self._placed(state), batch, shared)))
+        return self._feeder.from_job(results)
+
+    def lower(self, state: TrainState, batch: PyTree, shared: Frozen) -> jax.stages.Lowered:
+        program = self._program(Step.__call__, state, batch, shared)
+        arguments = self._feeder.to_job((self._placed(state), batch, shared))
+        with mesh_context(self._stored.grid.mesh):
+            lowered: jax.stages.Lowered = program.lower(*arguments)
+        return lowered
+
+    def export(self, state: TrainState, field: str, stays_on_mesh: bool) -> PyTree:
+        """A copy of one part of the state, such as "opt_state.inner", without the replica axis."""
+        layout, prefix, part = self._stored.layout, f".{field}", operator.attrgetter(field)
+        tree = part(state)
+        if stays_on_mesh := stays_on_mesh or bool(layout.specs):
+            if (field,) not in self._compiled:
+                self._compiled[field,] = self._stored.exporter(tree, prefix)
+            with mesh_context(self._stored.grid.mesh):
+                tree = self._compiled[field,](part(self._placed(state)))
+
+        def copy(path: str, x: Array) -> Array:
+            if path in layout.local and path not in dict(layout.specs):
+                return from_host(stacked_rows(x), x.dtype)
+            return x if stays_on_mesh else unreplicate(x)
+
+        with mesh_context(None):
+            return map_by_path(copy, tree, prefix)
+
+    def handed_over(self, state: TrainState) -> TrainState:
+        """Tells `gr.unreplicate` which leaves of a new state have no replica axis."""
+        leaves = jax.tree.leaves(state) if self._sharded else []
+        for position in self._sharded:
+            note_as_sharded(leaves[position])
+        return state
+
+    def _program(
+        self,
+        function: Callable[..., PyTree],
+        state: TrainState,
+        batch: PyTree,
+        shared: Frozen | None,
+    ) -> Any:
+        splits = jax.tree.map(Split.of_batch, batch), jax.tree.map(Split.of, shared)
+        flat, structure = jax.tree.flatten(splits)
+        if (key := (function, structure, *flat)) in self._compiled:
+            return self._compiled[key]
+        stored, methods = self._stored, (Step.__call__, Step.flush)
+        if function in methods:
+            each = P(stored.grid.names)
+            specs = stored.specs(state) if stored.layout.specs else each, each, P()
+            program = stored.grid.jit(functools.partial(function, self._step, splits), specs, True)
+        else:
+            # The programs of functions that are made anew for each call must not pile up.
+            others = [x for x in self._compiled if callable(x[0]) and x[0] not in methods]
+            for stale in others[:-_MOST_FUNCTIONS_TO_EVALUATE]:
+                del self._compiled[stale]
+            program = stored.grid.jit(functools.partial(batch_sums, function, stored, splits), P())
+        self._compiled[key] = program
+        return program
+
+    def _placed(self, state: TrainState) -> TrainState:
+        """Moves any leaf that the user has put into the state to where the others are."""
+        leaves, structure = jax.tree.flatten(state)
+        if [getattr(x, "sharding", None) for x in leaves] == self._shardings:
+            return state
+
+        def placed(x: Any, sharding: NamedSharding) -> Any:
+            if isinstance(x, jax.ShapeDtypeStruct):
+                return x.update(sharding=sharding)
+            return x if isinstance(x, jax.core.Tracer) else jax.device_put(x, sharding)
+
+        moved: TrainState = jax.tree.unflatten(structure, map(placed, leaves, self._shardings))
+        return moved
