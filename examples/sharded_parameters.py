@@ -1,8 +1,11 @@
-"""Trains a digit classifier whose parameters and optimizer state are sharded over the devices.
+"""Trains a digit classifier whose parameters and optimizer state are sharded, in two ways.
 
-Each device keeps a slice of every parameter. `bprop.all_gather` joins the slices for the forward
-pass, and its backward rule hands each device the mean gradient of its own slice, so there is no
-reducer. It needs scikit-learn.
+`across_sites` is the layout to use for a large model. The reducer has only the slow axis, between
+sites, and FSDP runs over another. Each device then compresses its own shard, and only those 4-bit
+gradients cross the slow link.
+
+`train` does FSDP by hand, with no reducer: `bprop.all_gather` joins the slices for the forward pass,
+and its backward rule gives each device the mean gradient of its own slice. It needs scikit-learn.
 """
 
 import functools
@@ -20,6 +23,7 @@ from jax.sharding import PartitionSpec as P
 from support import digits, options
 from support.digits import Digits
 
+import gradreduce as gr
 from gradreduce import bprop
 
 Params = list[dict[str, Any]]
@@ -27,6 +31,7 @@ Params = list[dict[str, Any]]
 WIDTHS = (64, 256, 256, 10)
 
 optimizer = optax.adam(3e-3)
+reducer = gr.DistributedGradReducer("site", compression="int4")
 
 
 def init_params() -> Params:
@@ -46,6 +51,25 @@ def predict(params: Params, x: Array) -> Array:
     return x @ params[-1]["kernel"] + params[-1]["bias"]
 
 
+def cross_entropy(params: Params, batch: Digits) -> Array:
+    logits = predict(params, batch.images)
+    return optax.softmax_cross_entropy_with_integer_labels(logits, batch.labels).mean()
+
+
+def across_sites(params: Params, batches: Iterable[Digits], mesh: Mesh) -> Params:
+    """Returns the trained parameters, still sharded. The mesh's axes are "site" and "fsdp"."""
+
+    def place(x: Array) -> Array:
+        divides = x.ndim == 2 and len(x) % mesh.shape["fsdp"] == 0
+        return jax.device_put(x, NamedSharding(mesh, P("fsdp") if divides else P()))
+
+    step = gr.TrainStep(cross_entropy, optimizer, reducer, mesh=mesh)
+    state = step.init(jax.tree.map(place, params))
+    for batch in batches:
+        state, _ = step(state, jax.device_put(batch, NamedSharding(mesh, P(("site", "fsdp")))))
+    return step.params(state)
+
+
 def shard(params: Params, mesh: Mesh) -> Params:
     """Flattens and pads each leaf, so that any shape divides among any number of devices."""
     padded = jax.tree.map(lambda x: np.pad(x.ravel(), (0, -x.size % mesh.size)), params)
@@ -62,8 +86,7 @@ def train(params: Params, batches: Iterable[Digits], mesh: Mesh) -> tuple[Params
 
     def loss_fn(slices: Params, batch: Digits) -> Array:
         whole = reshaped(bprop.all_gather(slices, "data", mean_flag=True), params)
-        logits = predict(whole, batch.images)
-        return optax.softmax_cross_entropy_with_integer_labels(logits, batch.labels).mean()
+        return cross_entropy(whole, batch)
 
     gradient = jax.shard_map(jax.grad(loss_fn), mesh=mesh, in_specs=P("data"), out_specs=P("data"))
 
@@ -84,9 +107,21 @@ def train(params: Params, batches: Iterable[Digits], mesh: Mesh) -> tuple[Params
 def main(argv: Sequence[str] | None = None) -> None:
     args = options.make_parser(__doc__, steps=300).parse_args(argv)
     options.use_several_cpu_devices()
-    mesh = Mesh(np.array(jax.devices()), ("data",))
     training, held_out = digits.load()
     first = init_params()
+
+    sites = 1 if jax.device_count() % 2 else 2
+    mesh = Mesh(np.reshape(jax.devices(), (sites, -1)), ("site", "fsdp"))
+    trained = across_sites(first, digits.batches(training, args.steps), mesh)
+    traffic = reducer.traffic(trained, mesh.shape)
+    before, after = (cross_entropy(params, held_out) for params in (first, trained))
+    print(
+        f"On {dict(mesh.shape)}, the held-out loss fell from {before:.3f} to {after:.3f}. A device "
+        f"sent {traffic.bytes_per_step:,} bytes a step between sites."
+    )
+
+    print("By hand:")
+    mesh = Mesh(np.array(jax.devices()), ("data",))
     state = train(first, digits.batches(training, args.steps), mesh)
     last = reshaped(jax.device_get(state[0]), first)
     for name, params in {"Before": first, "After": last}.items():

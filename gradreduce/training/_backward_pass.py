@@ -14,14 +14,15 @@ from jax import Array, lax
 from jax.extend import core
 from jax.extend.core import JaxprEqn
 
-from gradreduce.training._jaxprs import AnyJaxpr, called, collectives, opened
+from gradreduce.training._jaxprs import AnyJaxpr, called, opened
 
 RunBody = Callable[[AnyJaxpr, Sequence[Array]], list[Array]]
 
-# These change no value's place. A sum over the replicas may be taken before or after them.
+# These change no value's place. A mean over the replicas may be taken before or after them.
 CASTS = ("convert_element_type", "copy", "sharding_constraint", "reshard")
 # The same holds for these, which move and add up values.
 LINEAR = (*CASTS, "add_any", "concatenate", "pad", "reshape", "rev", "squeeze", "transpose")
+LINEAR += ("neg", "mul", "div")  # The last two count only where the other operand is a number.
 
 
 class PerLayer(NamedTuple):
@@ -41,11 +42,8 @@ def run_per_layer(
     """
     jaxpr = opened(traced)
     sources = _Sources(jaxpr)
-    pending = {
-        source: change
-        for position, change in wanted.items()
-        for source in sources.in_loops(jaxpr.outvars[position], change)
-    }
+    found = {i: sources.in_loops(jaxpr.outvars[i], change) for i, change in wanted.items()}
+    pending = {source: wanted[i] for i, own in found.items() for source in own}
 
     def run(equation: JaxprEqn, operands: list[Array]) -> list[Array]:
         own = {i: pending[x] for i, x in enumerate(equation.outvars) if x in pending}
@@ -58,7 +56,7 @@ def run_per_layer(
         return [own[i].function(x) if i in here else x for i, x in enumerate(results)]
 
     results = _evaluate(traced, args, run)
-    late = wanted.keys() - made_in_loops(traced, wanted)
+    late = {i for i, own in found.items() if not own}
     return [wanted[i].function(x) if i in late else x for i, x in enumerate(results)]
 
 
@@ -84,9 +82,10 @@ class _Sources:
         equation = self._makers[atom]
         if _is_made_in_loop(equation, equation.outvars.index(atom), change):
             return [atom]
-        # The zero that `pad` fills with is the same before and after.
-        operands: list[Any] = [x for x in equation.invars if isinstance(x, core.Var) or x.val != 0]
-        if equation.primitive.name not in change.commutes_with:
+        name = equation.primitive.name
+        operands: list[Any] = [x for x in equation.invars if isinstance(x, core.Var)]
+        is_product = name in ("mul", "div") and operands != equation.invars[:1]
+        if name not in change.commutes_with or is_product:
             return []
         found = {x: self.in_loops(x, change) for x in operands if self._is_private(x)}
         if len(found) < len(operands) or not any(found.values()):
@@ -129,7 +128,7 @@ def run_without_nans(
             consts, carried = _scan_sizes(equation)
             flags[consts : consts + carried] = [True] * carried
         is_plain_cond = name == "cond" and not equation.params.get("branches_platforms")
-        if any(collectives(equation)) and (name == "scan" or is_plain_cond or called(equation)):
+        if name == "scan" or is_plain_cond or called(equation) is not None:
             inner = flags[is_plain_cond:]  # A cond's first operand chooses the branch.
             return _enter(
                 equation, operands, lambda body, xs: run_without_nans(body, xs, inner, clear)

@@ -137,7 +137,7 @@ class Feeder:
             if is_placed or isinstance(x, jax.core.Tracer | jax.ShapeDtypeStruct):
                 return x
             if not isinstance(x, Array):  # A NumPy array may change, so its copy is not kept.
-                return from_each_device(to_host(x), np.shape(x), whole)
+                return from_each_device(to_host(x).copy(), np.shape(x), whole)
             if id(x) not in self._copies:
                 if specs := self.kept_specs(x, "A shared argument"):
                     copy = jax.device_put(x, self.grid.sharding(without_axes(specs[""], slow_axes)))
@@ -192,7 +192,8 @@ class Feeder:
             flat = self.grid.sharding(P(named_in(P(*stacked[:2])), *stacked[2:]))
             return _with_replica_axis(flat, stacked)(jax.device_put(x, flat))
         if sharding.is_fully_addressable:
-            return jax.device_put(x.reshape(parts, *shape), sharding)
+            # A device may read its input after the call returns, when a loader has refilled it.
+            return jax.device_put(x.copy().reshape(parts, *shape), sharding)
         data = to_host(x.reshape(parts, *shape))
         return stack_on(sharding, rows, lambda i: data[own.index(i)], data[0], dtype_of(x))
 

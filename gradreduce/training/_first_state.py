@@ -146,7 +146,7 @@ def _check_opt_state(given: PyTree, expected: PyTree) -> None:
             raise ValueError(
                 f"{name} is {has.get(name, 'missing')}, but this optimizer's init makes it "
                 f"{needs.get(name, 'missing')}. Pass the state of the same optimizer for the same "
-                f"parameters, without a replica axis, as step.opt_state(state) gives it."
+                f"parameters, without a replica axis. Of a local leaf, pass one replica's."
             )
 
 

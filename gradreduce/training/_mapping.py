@@ -45,8 +45,10 @@ def map_replicas(
     )
     consts = traced.jaxpr.consts
     manual = _manual_axes(grid, traced, [*flat_splits, *map(Split.of, consts)])
-    retarget = Retargeting(grid, manual, bool(grid.mesh.explicit_axes) or not is_only_summed)
-    jaxpr = traced.jaxpr if traced.is_manual else retarget(traced.jaxpr)
+    keeps_apart = bool(grid.mesh.explicit_axes) or not is_only_summed
+    jaxpr = (
+        traced.jaxpr if traced.is_manual else Retargeting(grid, manual, keeps_apart)(traced.jaxpr)
+    )
     is_stacked, paths = [x.is_stacked for x in flat_splits], list(by_path(traced.shapes[0]))
 
     wanted = {i: per_layer[x] for i, x in enumerate(paths) if per_layer and x in per_layer}
@@ -55,6 +57,8 @@ def map_replicas(
         results = _by_shard_map(grid, jaxpr, leaves, is_stacked, manual)
     else:
         results = _by_vmap(grid, jaxpr, leaves, is_stacked, reduced)
+        free = reduced if keeps_apart else range(len(paths))
+        results = [x if i in free else grid.by_replica(x) for i, x in enumerate(results)]
     first, second = jax.tree.unflatten(jax.tree.structure(traced.shapes), results)
     return first, second, frozenset(paths[i] for i in reduced)
 
@@ -115,7 +119,5 @@ def _by_vmap(
     in_axes = tuple(0 if flag else None for flag in is_stacked)
     out_axes = [None if i in reduced else 0 for i in range(len(jaxpr.out_avals))]
     mapped = grid.vmap(lambda *own: run_per_layer(jaxpr, own, reduced), in_axes, out_axes)
-    results = mapped(
-        *(grid.by_replica(x) if f else x for x, f in zip(args, is_stacked, strict=True))
-    )
-    return [x if i in reduced else grid.by_replica(x) for i, x in enumerate(results)]
+    inputs = (grid.by_replica(x) if flag else x for x, flag in zip(args, is_stacked, strict=True))
+    return list(mapped(*inputs))

@@ -82,6 +82,7 @@ class ReducedGradient:
         model_state_specs: How the model state that the loss returns is split.
         frozen: The parameters whose gradients the optimizer does not use.
         unsent: Those of them that are not reduced either.
+        conjugates: Whether to conjugate complex gradients, which an optimizer needs to descend.
     """
 
     shards: Shards
@@ -91,6 +92,7 @@ class ReducedGradient:
     model_state_specs: Specs = field(default_factory=dict)
     frozen: Collection[str] = ()
     unsent: Collection[str] = ()
+    conjugates: bool = False
 
     @property
     def grid(self) -> ReplicaMesh:
@@ -115,11 +117,12 @@ class ReducedGradient:
         grads, (outputs, weight), done = map_replicas(
             self.grid, self.own_gradient, args, arg_splits, per_layer, is_only_summed
         )
-        # For a complex parameter, the loss rises along the conjugate of what JAX returns.
-        grads = map_by_path(lambda _, x: map_values(jnp.conj, _unscaled(x, scale)), grads)
+        grads = map_by_path(lambda _, x: _unscaled(x, scale), grads)
+        if self.conjugates:
+            grads = map_by_path(lambda _, x: map_values(jnp.conj, x), grads)
         is_hidden = any(split.is_hidden for split in own_splits.values())
         early = self._reduced_early(grads, inputs.params, exact, done, is_hidden)
-        rest, params = without(grads, early), by_path(inputs.params)
+        rest = without(grads, early)
         state, sent, totals = self._exchange(state, rest, outputs, weight, inputs.params, scale)
         if early and scale is not None:
             totals = _after_overflow_check(totals, early)
@@ -127,9 +130,6 @@ class ReducedGradient:
 
         def placed(path: str, _: Array) -> Array | RowTensor:
             grad, spec = reduced[path], self.shards.specs.get(path)
-            if own_splits[path].is_hidden:
-                # The compiler carries the parameter's sharding over, then drops the selection.
-                return lax.select(jnp.ones(grad.shape, bool), grad, params[path])
             is_placed = spec is None or is_rows(grad) or path in self.shards.local
             return grad if is_placed else lax.with_sharding_constraint(grad, spec)
 

@@ -121,6 +121,7 @@ class Step:
             self.stored.layout.specs_under(".model_state"),
             self.update.traits.frozen,
             unsent(self.update.traits, state.opt_state.reducer),
+            conjugates=True,
         )
 
     def _update(

@@ -35,7 +35,8 @@ def replicate(tree: Tree, devices: Sequence[Device] | None = None) -> Tree:
 def unreplicate(tree: Tree) -> Tree:
     """The first replica's part of `tree`, as a copy that donating `tree` leaves intact.
 
-    A leaf of a `TrainStep`'s state that is split over the replicas comes back whole.
+    A leaf of a `TrainStep`'s state that is split over the replicas comes back whole. A copy of such
+    a leaf cannot be told from a stacked one, so prefer `step.params` and `step.opt_state`.
 
     >>> gr.unreplicate({"w": np.array([[1, 2], [3, 4]])})
     {'w': array([1, 2])}

@@ -23,6 +23,7 @@ from gradreduce.training._mesh import (
     named_in,
     restacked,
     unstacked,
+    with_manual_axes,
     without_axes,
 )
 from gradreduce.training._partition import map_by_path
@@ -183,7 +184,10 @@ def reduce_like(
                 unstacked(jax.tree.unflatten(structure, grads)),
                 shards._options(like, order),
             )
-            return jax.tree.leaves(reduce_window(reducer, own, reducer.init(own), **options).grads)
+            # The compiler calls this outside the step, where the user's mesh may be the context.
+            with jax.sharding.use_abstract_mesh(with_manual_axes(mesh, mesh.axis_names)):
+                reduced = reduce_window(reducer, own, reducer.init(own), **options).grads
+            return jax.tree.leaves(reduced)
 
         def named(specs: PyTree) -> list[NamedSharding]:
             return [NamedSharding(mesh, spec) for spec in jax.tree.leaves(specs)]

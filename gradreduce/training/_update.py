@@ -10,7 +10,7 @@ import optax
 from jax import Array
 
 from gradreduce.core.dtypes import widen
-from gradreduce.core.paths import PyTree
+from gradreduce.core.paths import PyTree, by_path
 from gradreduce.core.row_tensor import RowTensor, is_rows
 from gradreduce.reducer import share, weighted
 from gradreduce.sparse import apply_updates
@@ -66,6 +66,7 @@ class Update:
         updates, inner = optimize(self.optimizer, counts, whole, inner, state.params, extra)
         with jax.named_scope("optimizer"):
             params = apply_updates(state.params, updates)
+        _check_shapes(state.params, params)
 
         scale, outcome = state.loss_scale, None
         if self.loss_scale is not None and state.loss_scale is not None:
@@ -98,6 +99,17 @@ class Update:
             window_loss=None if so_far is None else _with_loss(so_far, totals),
             step=state.step + 1,
         )
+
+
+def _check_shapes(before: PyTree, after: PyTree) -> None:
+    """An optimizer would broadcast a parameter against a state of another shape."""
+    for (path, old), new in zip(by_path(before).items(), jax.tree.leaves(after), strict=True):
+        if old.shape != new.shape:
+            raise ValueError(
+                f"The update would change params{path} from shape {old.shape} to {new.shape}, so "
+                f"the optimizer's state does not fit it. To start from arrays of your own, use "
+                f"step.init(params, opt_state=opt_state)."
+            )
 
 
 def _loss_functions(objective: Any, dtype: Any) -> dict[str, Callable[..., PyTree]]:

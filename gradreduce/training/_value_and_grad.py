@@ -20,11 +20,13 @@ from gradreduce.core.placement import declare
 from gradreduce.core.row_tensor import refuse_narrowing
 from gradreduce.reducer import DistributedGradReducer, ReducerState, keeps_state, treatments
 from gradreduce.training._gradient import LossOutputs, checked_outputs
+from gradreduce.training._layout import slow_axes
 from gradreduce.training._mesh import (
     Layout,
     ReplicaMesh,
     Split,
     mesh_context,
+    named_in,
     sharding_of,
     split_specs,
     without_axes,
@@ -181,6 +183,13 @@ class GradFunction:
             state_specs=layout.specs_under(".reducer"),
             per_shard=frozenset(path.removeprefix(".reducer") for path in layout.per_shard),
         )
+        slow = set(slow_axes(reducer, inputs.params))
+        if crossing := [path for path, spec in shards.specs.items() if slow & set(named_in(spec))]:
+            warnings.warn(
+                f"params{crossing[0]} is split over an axis in compress_over, so each step gathers "
+                f"it across that axis uncompressed. Split it over other axes only.",
+                stacklevel=2,
+            )
         gradient = ReducedGradient(shards, functools.partial(self._loss, graph))
         before = None if state is None else state.reducer
 

@@ -51,3 +51,5 @@ def test_the_example_learns_and_keeps_a_share_on_each_device(capsys):
     assert before < 25 and after > 95
     own, whole = map(int, re.search(r"keeps (\d+) of the (\d+)", output.replace(",", "")).groups())
     assert own == pytest.approx(whole / jax.device_count(), rel=1e-3)
+    before, after = map(float, re.search(r"fell from ([\d.]+) to (\d+\.\d+)", output).groups())
+    assert before > 2 and after < 0.2

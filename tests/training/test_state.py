@@ -134,3 +134,27 @@ def test_a_batch_keeps_its_split_over_the_models_axes():
     step = gr.TrainStep(loss, optax.sgd(1), mesh=mesh)
     state, _ = step(step.init(0.0), placed(np.arange(16, dtype="f"), mesh, P(("data", "model"))))
     assert step.params(state) == -7.5
+
+
+def test_a_state_that_would_broadcast_a_parameter_is_refused():
+    step = gr.TrainStep(lambda w, x: w * x.mean(), MOMENTUM, mesh=mesh_of(4))
+    state = step.init(0.0)
+    inner = gr.replicate(state.opt_state.inner, jax.devices()[:4])
+    with pytest.raises(ValueError, match=r"from shape \(\) to \(4,\)"):
+        step(state._replace(opt_state=state.opt_state._replace(inner=inner)), np.ones(4))
+
+
+def test_the_caller_may_refill_a_batch_as_soon_as_the_call_returns():
+    def loss(w, x, offset):
+        slow = jax.lax.fori_loop(0, 20_000, lambda _, y: jax.numpy.cos(y), 0.0)
+        return w * (x * (slow > 0) + offset).mean()
+
+    # A CPU device uses NumPy's own memory if it is aligned to 64 bytes.
+    room = np.zeros(2048 + 16, np.float32)
+    batch, offset = room[-room.ctypes.data % 64 // 4 :][:2048].reshape(2, -1)
+    step = gr.TrainStep(loss, optax.sgd(1), mesh=mesh_of(1))
+    state = step.init(0.0)
+    for number in range(10):
+        batch[:] = offset[:] = number
+        state, _ = step(state, batch, offset[:1])
+    assert step.params(state) == -90

@@ -317,3 +317,18 @@ def test_the_loss_may_close_over_sharded_arrays(explicit):
     with jax.set_mesh(mesh):
         w, base = placed((normal(0, 8), normal(1, 8)), mesh, P("model"))
         assert_close(gradient(w, np.arange(8.0), base), 3.5 * normal(1, 8))
+
+
+def test_a_complex_gradient_is_what_jax_gives():
+    def loss(z, x):
+        return jnp.mean(jnp.abs(z * x) ** 2)
+
+    _, grad = gr.value_and_grad(loss, Reducer(), mesh=grid_of((8,)))(1 + 2j, np.ones(8))
+    assert complex(grad) == pytest.approx(2 - 4j)
+
+
+def test_parameters_that_cross_the_slow_axis_are_warned_of():
+    reducer = Reducer(compression="bf16", compress_over="data")
+    w = placed(np.ones(8, np.float32), grid_of((8,)), P("data"))
+    with pytest.warns(UserWarning, match="split over an axis in compress_over"):
+        gr.value_and_grad(lambda w, x: jnp.sum(w * x), reducer)(w, np.ones(8))

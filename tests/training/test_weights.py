@@ -62,7 +62,19 @@ def looped(params, batch, total):
     return jax.lax.cond(params["out"][0] < 99, layers, lambda: 0.0)
 
 
-LOSSES = {"plain": plain, "normalised": normalised, "wrapped": wrapped, "looped": looped}
+def apart(params, batch, total):
+    """The masked mean is inside a call, and the collective is outside it."""
+
+    @jax.jit
+    def block(params):
+        h = jnp.tanh(batch["x"] @ params["in"] + params["shift"])
+        return masked_mean(h @ params["out"], batch), h.sum()
+
+    loss, statistic = block(params)
+    return loss + (total(statistic) / 16) ** 2
+
+
+LOSSES = {f.__name__: f for f in (plain, normalised, wrapped, looped, apart)}
 
 
 @functools.cache
@@ -78,7 +90,8 @@ COUNTS = st.lists(st.integers(0, EACH), min_size=REPLICAS, max_size=REPLICAS)
 
 
 @pytest.mark.parametrize(
-    ("name", "steps"), [("plain", 2), ("normalised", 1), ("wrapped", 2), ("looped", 1)]
+    ("name", "steps"),
+    [("plain", 2), ("normalised", 1), ("wrapped", 2), ("looped", 1), ("apart", 1)],
 )
 @settings(max_examples=15)
 @given(counts=st.tuples(COUNTS, COUNTS), seed=st.integers(0, 99))
