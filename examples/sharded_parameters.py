@@ -4,8 +4,10 @@
 sites, and FSDP runs over another. Each device then compresses its own shard, and only those 4-bit
 gradients cross the slow link.
 
-`train` does FSDP by hand, with no reducer: `bprop.all_gather` joins the slices for the forward pass,
-and its backward rule gives each device the mean gradient of its own slice. It needs scikit-learn.
+`train` does FSDP by hand, with no reducer: `bprop.all_gather` joins the slices for the forward
+pass, and its backward rule gives each device the mean gradient of its own slice.
+
+It needs scikit-learn.
 """
 
 import functools

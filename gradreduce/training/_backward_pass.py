@@ -10,26 +10,36 @@ from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import jax
+import jax.numpy as jnp
 from jax import Array, lax
 from jax.extend import core
 from jax.extend.core import JaxprEqn
 
-from gradreduce.training._jaxprs import AnyJaxpr, called, opened
+from gradreduce.training._jaxprs import AnyJaxpr, called, opened, scan_sizes
 
 RunBody = Callable[[AnyJaxpr, Sequence[Array]], list[Array]]
 
 # These change no value's place. A mean over the replicas may be taken before or after them.
 CASTS = ("convert_element_type", "copy", "sharding_constraint", "reshard")
-# The same holds for these, which move and add up values.
-LINEAR = (*CASTS, "add_any", "concatenate", "pad", "reshape", "rev", "squeeze", "transpose")
-LINEAR += ("neg", "mul", "div")  # The last two count only where the other operand is a number.
+# The same holds for these, provided that an index, or one factor of a product, is the same on all.
+_PRODUCTS, _WRITE_SLICES = ("mul", "div", "dot_general"), ("dynamic_update_slice", "scatter-add")
+_MOVES = ("broadcast_in_dim", "concatenate", "pad", "reshape", "rev", "squeeze", "transpose")
+LINEAR = (*CASTS, *_MOVES, *_PRODUCTS, *_WRITE_SLICES, "add_any", "neg")
 
 
 class PerLayer(NamedTuple):
-    """A function to apply to each layer's gradient, in place of the whole stack of them."""
+    """A function to apply to each layer's gradient, in place of the whole stack of them.
+
+    Attributes:
+        commutes_with: The operations that give the same result before it as after it.
+        unchanged: Variables that it would leave as they are, since all replicas have the same.
+        accumulator: Inside a loop, the variable that carries the stack of gradients so far.
+    """
 
     function: Callable[[Array], Array]
     commutes_with: Collection[str] = LINEAR
+    unchanged: Collection[core.Var] = ()
+    accumulator: core.Var | None = None
 
 
 def run_per_layer(
@@ -40,68 +50,80 @@ def run_per_layer(
     The backward pass of a scan over layers stacks their gradients. Reducing each one in the loop
     means that no replica ever holds its own gradient of all layers.
     """
-    jaxpr = opened(traced)
-    sources = _Sources(jaxpr)
-    found = {i: sources.in_loops(jaxpr.outvars[i], change) for i, change in wanted.items()}
-    pending = {source: wanted[i] for i, own in found.items() for source in own}
+    found = sources_in_loops(traced, wanted)
+    pending = {source: wanted[i] for i, sources in found.items() for source in sources}
 
     def run(equation: JaxprEqn, operands: list[Array]) -> list[Array]:
         own = {i: pending[x] for i, x in enumerate(equation.outvars) if x in pending}
-        inside = {i: x for i, x in own.items() if _is_made_in_loop(equation, i, x)}
+        inside = {i: inner for i, x in own.items() if (inner := _for_body(equation, i, x))}
         if not inside:
             results = _bind(equation, operands)
         else:
+            if equation.primitive.name == "scan":  # An accumulator's first value is a term too.
+                consts, carried = scan_sizes(equation)
+                for i in sorted(inside.keys() & range(carried)):
+                    operands[consts + i] = own[i].function(operands[consts + i])
             results = _enter(equation, operands, functools.partial(run_per_layer, wanted=inside))
         here = own.keys() - inside
         return [own[i].function(x) if i in here else x for i, x in enumerate(results)]
 
-    results = _evaluate(traced, args, run)
-    late = {i for i, own in found.items() if not own}
+    results, late = _evaluate(traced, args, run), wanted.keys() - found
     return [wanted[i].function(x) if i in late else x for i, x in enumerate(results)]
 
 
-def made_in_loops(traced: AnyJaxpr, wanted: Mapping[int, PerLayer]) -> set[int]:
-    """Those of the outputs in `wanted` that `run_per_layer` can change inside a loop."""
+def sources_in_loops(traced: AnyJaxpr, wanted: Mapping[int, PerLayer]) -> dict[int, list[core.Var]]:
+    """For each wanted output that a loop makes, the variables to change in its place."""
     jaxpr = opened(traced)
-    sources = _Sources(jaxpr)
-    return {i for i, change in wanted.items() if sources.in_loops(jaxpr.outvars[i], change)}
+    makers, uses = {x: eqn for eqn in jaxpr.eqns for x in eqn.outvars}, _uses(jaxpr)
 
-
-class _Sources:
-    """Follows a jaxpr's output back to the loops that it comes from."""
-
-    def __init__(self, jaxpr: core.Jaxpr) -> None:
-        self._makers = {x: equation for equation in jaxpr.eqns for x in equation.outvars}
-        atoms = [*jaxpr.outvars, *(x for equation in jaxpr.eqns for x in equation.invars)]
-        self._uses = collections.Counter(x for x in atoms if isinstance(x, core.Var))
-
-    def in_loops(self, atom: Any, change: PerLayer) -> list[core.Var]:
-        """The variables to change in place of `atom`. There are none unless a loop makes one."""
-        if not self._is_private(atom):
-            return []
-        equation = self._makers[atom]
-        if _is_made_in_loop(equation, equation.outvars.index(atom), change):
-            return [atom]
-        name = equation.primitive.name
-        operands: list[Any] = [x for x in equation.invars if isinstance(x, core.Var)]
-        is_product = name in ("mul", "div") and operands != equation.invars[:1]
-        if name not in change.commutes_with or is_product:
-            return []
-        found = {x: self.in_loops(x, change) for x in operands if self._is_private(x)}
-        if len(found) < len(operands) or not any(found.values()):
-            return []
-        return [source for x, sources in found.items() for source in sources or [x]]
-
-    def _is_private(self, atom: Any) -> bool:
+    def is_private(atom: Any) -> bool:
         """Whether changing `atom` changes only the one value that is computed from it."""
-        return isinstance(atom, core.Var) and atom in self._makers and self._uses[atom] == 1
+        return isinstance(atom, core.Var) and atom in makers and uses[atom] == 1
+
+    def sources(atom: Any, change: PerLayer) -> list[core.Var]:
+        if not is_private(atom):
+            return []
+        equation, name = makers[atom], makers[atom].primitive.name
+        if _for_body(equation, equation.outvars.index(atom), change):
+            return [atom]
+        variables = (x for x in equation.invars if isinstance(x, core.Var))
+        terms: list[Any] = [
+            x for x in variables if x not in change.unchanged and x is not change.accumulator
+        ]
+        is_linear = (
+            name in change.commutes_with
+            and all(is_private(x) and jnp.issubdtype(x.aval.dtype, jnp.inexact) for x in terms)
+            and not (name in _PRODUCTS and len(terms) > 1)
+            and not (name == "div" and terms != equation.invars[:1])
+        )
+        deeper = {x: sources(x, change) for x in terms} if is_linear else {}
+        if any(deeper.values()) or (change.accumulator is not None and name in _WRITE_SLICES):
+            return [source for x, own in deeper.items() for source in own or [x]]
+        return []
+
+    found = {i: sources(jaxpr.outvars[i], change) for i, change in wanted.items()}
+    return {i: own for i, own in found.items() if own}
 
 
-def _is_made_in_loop(equation: JaxprEqn, position: int, change: PerLayer) -> bool:
-    if equation.primitive.name == "scan":
-        return position >= _scan_sizes(equation)[1]
+def _for_body(equation: JaxprEqn, position: int, change: PerLayer) -> PerLayer | None:
+    """`change` as it applies inside a scan or a call, if that makes this result layer by layer."""
     body = called(equation)
-    return body is not None and bool(made_in_loops(body, {position: change}))
+    if equation.primitive.name == "scan":
+        (consts, carried), body = scan_sizes(equation), opened(equation.params["jaxpr"])
+        if position >= carried:
+            return change
+        # A loop that reads `w[i]` adds each layer's gradient to a stack that it carries.
+        before, after = body.invars[consts + position], body.outvars[position]
+        adds = (x for x in body.eqns if x.primitive.name == "add_any" and x.outvars[0] is after)
+        if _uses(body)[before] != 1 or not any(x is before for add in adds for x in add.invars):
+            return None
+        change = change._replace(accumulator=before)
+    return change if body is not None and sources_in_loops(body, {position: change}) else None
+
+
+def _uses(jaxpr: core.Jaxpr) -> collections.Counter[core.Var]:
+    atoms = [*jaxpr.outvars, *(x for equation in jaxpr.eqns for x in equation.invars)]
+    return collections.Counter(x for x in atoms if isinstance(x, core.Var))
 
 
 def run_without_nans(
@@ -125,7 +147,7 @@ def run_without_nans(
         cotangents.update(equation.outvars)
         name = equation.primitive.name
         if name == "scan":  # What it carries may become a cotangent after the first iteration.
-            consts, carried = _scan_sizes(equation)
+            consts, carried = scan_sizes(equation)
             flags[consts : consts + carried] = [True] * carried
         is_plain_cond = name == "cond" and not equation.params.get("branches_platforms")
         if name == "scan" or is_plain_cond or called(equation) is not None:
@@ -172,7 +194,7 @@ def _enter(equation: JaxprEqn, operands: list[Array], run_body: RunBody) -> list
             operands = lax.optimization_barrier(operands)
         body: Any = called(equation)
         return run_body(body, operands)
-    consts, carried = _scan_sizes(equation)
+    consts, carried = scan_sizes(equation)
 
     def iteration(carry: list[Array], slices: list[Array]) -> tuple[list[Array], list[Array]]:
         results = run_body(params["jaxpr"], [*operands[:consts], *carry, *slices])
@@ -182,15 +204,3 @@ def _enter(equation: JaxprEqn, operands: list[Array], run_body: RunBody) -> list
     options = {name: params[name] for name in ("length", "reverse", "unroll")}
     last, stacked = lax.scan(iteration, first, stacks, **options)
     return [*last, *stacked]
-
-
-def _scan_sizes(equation: JaxprEqn) -> tuple[int, int]:
-    """How many constants a scan has, and how many values it carries."""
-
-    # Versions of JAX record these differently, but in all of them only a stack changes its shape.
-    def unstacked(outer: Sequence[Any], inner: Sequence[Any]) -> int:
-        return sum(x.aval.shape == y.aval.shape for x, y in zip(outer, inner, strict=True))
-
-    body = equation.params["jaxpr"].jaxpr
-    carried = unstacked(equation.outvars, body.outvars)
-    return unstacked(equation.invars, body.invars) - carried, carried

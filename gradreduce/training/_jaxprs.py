@@ -58,18 +58,15 @@ class Dependencies:
         for equation in equations:
             inputs = labels_of(equation.invars, labels)
             scope = f"{outer}/{equation.source_info.name_stack}"
-            if equation.primitive.name == "cond" and not _has_side_effects(equation):
-                branches = [
-                    self.of_outputs(branch, inputs[1:], scope)
-                    for branch in equation.params["branches"]
-                ]
-                results = [inputs[0].union(*each) for each in zip(*branches, strict=True)]
-            elif (body := called(equation)) is not None:
-                results = self.of_outputs(body, inputs, scope)
-            else:
-                joined = self.through(equation, NO_LABELS.union(*inputs), scope)
-                results = [joined] * len(equation.outvars)
-            labels.update(zip(equation.outvars, results, strict=True))
+            labels.update(zip(equation.outvars, self.results(equation, inputs, scope), strict=True))
+
+    def results(self, equation: JaxprEqn, inputs: list[Labels], scope: str) -> list[Labels]:
+        if equation.primitive.name == "cond" and not _has_side_effects(equation):
+            branches = [self.of_outputs(x, inputs[1:], scope) for x in equation.params["branches"]]
+            return [inputs[0].union(*each) for each in zip(*branches, strict=True)]
+        if (body := called(equation)) is not None:
+            return self.of_outputs(body, inputs, scope)
+        return [self.through(equation, NO_LABELS.union(*inputs), scope)] * len(equation.outvars)
 
     def through(self, equation: JaxprEqn, labels: Labels, scope: str) -> Labels:
         """The labels of the results of an equation that is not looked into."""
@@ -80,6 +77,40 @@ class Dependencies:
         if is_equal_everywhere and not equation.params.get("axis_index_groups"):
             return labels - _axes(equation)
         return labels
+
+
+class _Differences(Dependencies):
+    """Labels each variable, at any depth, with the axes along which it may differ."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.found: dict[core.Var, Labels] = {}
+
+    def follow(self, equations: Iterable[JaxprEqn], labels: dict[Any, Labels], outer: str) -> None:
+        super().follow(equations, labels, outer)
+        self.found |= {x: own | self.found.get(x, own) for x, own in labels.items()}
+
+    def results(self, equation: JaxprEqn, inputs: list[Labels], scope: str) -> list[Labels]:
+        if equation.primitive.name != "scan":
+            return super().results(equation, inputs, scope)
+        # A loop's counter is equal on all replicas, even if the rest of what it carries is not.
+        consts, carried = scan_sizes(equation)
+        while True:
+            results = self.of_outputs(equation.params["jaxpr"], inputs, scope)
+            carry = [x | y for x, y in zip(inputs[consts:], results[:carried], strict=False)]
+            if carry == inputs[consts : consts + carried]:
+                return [*carry, *results[carried:]]
+            inputs = [*inputs[:consts], *carry, *inputs[consts + carried :]]
+
+    def through(self, equation: JaxprEqn, labels: Labels, scope: str) -> Labels:
+        return super().through(equation, labels | mapped_axes(all_equations([equation])), scope)
+
+
+def equal_variables(traced: AnyJaxpr, differs: Sequence[bool], axes: Labels) -> set[core.Var]:
+    """The variables that are sure to be equal along `axes`, where only some inputs differ."""
+    differences = _Differences()
+    differences.of_outputs(traced, [axes if flag else NO_LABELS for flag in differs])
+    return {x for x, labels in differences.found.items() if not labels}
 
 
 def opened(traced: AnyJaxpr) -> core.Jaxpr:
@@ -95,6 +126,18 @@ def called(equation: JaxprEqn) -> AnyJaxpr | None:
     if not equation.primitive.name.startswith(_CALLS):
         return None
     return equation.params.get("jaxpr", equation.params.get("call_jaxpr"))
+
+
+def scan_sizes(equation: JaxprEqn) -> tuple[int, int]:
+    """How many constants a scan has, and how many values it carries."""
+
+    # Versions of JAX record these differently, but in all of them only a stack changes its shape.
+    def unstacked(outer: Sequence[Any], inner: Sequence[Any]) -> int:
+        return sum(x.aval.shape == y.aval.shape for x, y in zip(outer, inner, strict=True))
+
+    body = equation.params["jaxpr"].jaxpr
+    carried = unstacked(equation.outvars, body.outvars)
+    return unstacked(equation.invars, body.invars) - carried, carried
 
 
 def all_equations(equations: Iterable[JaxprEqn], skipping: str = "") -> Iterator[JaxprEqn]:
@@ -139,7 +182,12 @@ def obstacle_to_vmap(jaxpr: AnyJaxpr) -> str | None:
             if outer or has_shard_map(params["jaxpr"]):
                 return "a shard_map that holds another, or a collective over the replicas"
         is_call = name == "shard_map" or called(equation) is not None
-        has_rule = is_call or equation.primitive in batching.fancy_primitive_batchers
+        # An operation without operands, such as iota, needs no rule.
+        has_rule = (
+            is_call
+            or not equation.invars
+            or equation.primitive in batching.fancy_primitive_batchers
+        )
         uses_refs = any(hasattr(x.aval, "inner_aval") for x in equation.outvars)
         if not has_rule or uses_refs or name.startswith(_LIMITED_UNDER_VMAP):
             return name

@@ -9,8 +9,8 @@ from jax.extend import core
 from jax.sharding import PartitionSpec as P
 
 from gradreduce.core.paths import PyTree, by_path
-from gradreduce.training._backward_pass import PerLayer, made_in_loops, run_per_layer
-from gradreduce.training._jaxprs import all_equations, obstacle_to_vmap
+from gradreduce.training._backward_pass import PerLayer, run_per_layer, sources_in_loops
+from gradreduce.training._jaxprs import all_equations, equal_variables, obstacle_to_vmap
 from gradreduce.training._mesh import Names, ReplicaMesh, Split, restacked
 from gradreduce.training._retracing import Retargeting, Traced, trace_replica
 
@@ -51,11 +51,15 @@ def map_replicas(
     )
     is_stacked, paths = [x.is_stacked for x in flat_splits], list(by_path(traced.shapes[0]))
 
-    wanted = {i: per_layer[x] for i, x in enumerate(paths) if per_layer and x in per_layer}
-    reduced = {} if manual else {i: wanted[i] for i in made_in_loops(jaxpr, wanted)}
+    reduced: dict[int, PerLayer] = {}
     if manual:
         results = _by_shard_map(grid, jaxpr, leaves, is_stacked, manual)
     else:
+        if per_layer:
+            equal = equal_variables(jaxpr, is_stacked, frozenset(grid.names))
+            changes = {path: x._replace(unchanged=equal) for path, x in per_layer.items()}
+            wanted = {i: changes[path] for i, path in enumerate(paths) if path in changes}
+            reduced = {i: wanted[i] for i in sources_in_loops(jaxpr, wanted)}
         results = _by_vmap(grid, jaxpr, leaves, is_stacked, reduced)
         free = reduced if keeps_apart else range(len(paths))
         results = [x if i in free else grid.by_replica(x) for i, x in enumerate(results)]

@@ -8,6 +8,7 @@ import numpy as np
 import optax
 import pytest
 from jax import lax
+from jax.ad_checkpoint import checkpoint_name
 from jax.sharding import Mesh, NamedSharding
 from jax.sharding import PartitionSpec as P
 from models import compiled_collectives, grid_of, placed, train
@@ -15,7 +16,7 @@ from replicas import assert_close, cases, normal, several_devices
 
 import gradreduce as gr
 
-pytestmark = several_devices
+pytestmark = [several_devices, pytest.mark.filterwarnings("error:jax.vmap cannot run")]
 Reducer = gr.DistributedGradReducer
 ADAM = optax.adam(1e-3)
 LAYERS, BATCH = normal(0, 32, 128, 128) / 128, normal(1, 16, 128)
@@ -37,6 +38,12 @@ def scanned(layers, x):
 def prepared(layers, x):
     """As Flax's layers do: jitted, with the stack scaled, transposed and cast, and a penalty."""
     return jax.jit(scanned)((layers / 2).mT.astype(jnp.bfloat16), x) + 1e-3 * jnp.sum(layers**2)
+
+
+def indexed(layers, x):
+    masked = layers * (jnp.arange(128) % 7 > 0)
+    layer = jax.checkpoint(lambda i, h: h + jnp.tanh(h @ masked[i]))
+    return jnp.mean(lax.fori_loop(0, len(layers), layer, x) ** 2)
 
 
 def temporaries(lowered):
@@ -66,6 +73,7 @@ OPTIONS = {
         (scanned, "bf16", True),
         (scanned, "weights and a loss scale", False),
         (prepared, "plain", False),
+        (indexed, "plain", False),
         quick=[(scanned, "plain", False)],
     ),
 )
@@ -78,7 +86,7 @@ def test_fsdp_holds_what_plain_jit_does(loss, options, explicit):
         assert temporaries(step.lower(state, x)) < min(1.5 * plain + 0.1, 0.6)
         moment = step.opt_state(step(state, x)[0])[0].mu
     expected = jax.jit(jax.grad(loss))(LAYERS, BATCH)
-    error = 1e-5 if loss is scanned and options != "bf16" else 0.01
+    error = 1e-5 if loss is not prepared and options != "bf16" else 0.01
     assert np.linalg.norm(10 * np.asarray(moment) - expected) < error * np.linalg.norm(expected)
 
 
@@ -104,6 +112,21 @@ def test_value_and_grad_reduces_layer_by_layer_where_jit_hides_the_sharding(comp
     found = compiled_collectives(lowered)
     wide = [size for name, dtype, size, _ in found if dtype == "f32" and name != "all-gather"]
     assert (max(wide, default=0) < 100) == (compression != "none")
+
+
+@pytest.mark.parametrize("product", [False, True])
+def test_no_sum_is_moved_past_what_differs_between_replicas(product):
+    def chosen(layers, x):
+        order = (jnp.arange(3) + x[0].argmax()) % 4
+        return jnp.mean(lax.scan(lambda h, i: (jnp.tanh(h @ layers[i]), None), x, order)[0] ** 2)
+
+    def scaled(layers, x):
+        return scanned(layers * x.mean(), x)
+
+    loss, layers, x = scaled if product else chosen, normal(0, 4, 8, 8) / 3, normal(1, 8, 8)
+    expected = jax.grad(lambda w: jax.vmap(loss, (None, 0))(w, x[:, None]).mean())(layers)
+    given = placed(layers, grid_of((8,)), P(None, "data"))
+    assert_close(gr.value_and_grad(loss, Reducer())(given, x)[1], expected)
 
 
 @pytest.mark.slow
@@ -186,3 +209,25 @@ def test_one_device_copies_nothing_that_plain_jit_does_not():
     plain = temporaries(jitted(jax.value_and_grad(dense), LAYERS[0], BATCH))
     assert temporaries(step.lower(state, BATCH)) < 1.05 * plain
     assert not re.search(r"128,128\]\S* copy\(", step.lower(state, BATCH).compile().as_text())
+
+
+def test_only_what_vmap_cannot_run_makes_fsdp_gather_the_model():
+    def transformer(w, ids, key):
+        x = jax.nn.standardize(w[ids] + jnp.sin(jnp.arange(128)))
+        heads = jnp.split((x @ w).reshape(*ids.shape, 4, 32), 4, 2)[:3]
+        x += jnp.tile(jax.nn.dot_product_attention(*heads, is_causal=True)[:, :, 0], 4)
+        x = jax.nn.gelu(x) * jax.random.bernoulli(key, 0.9, x.shape)
+        x = checkpoint_name(x, "hidden") + lax.top_k(lax.stop_gradient(x), 1)[0].cumsum(1)
+        return optax.softmax_cross_entropy_with_integer_labels(x @ w.T, ids).mean()
+
+    def experts(w, ids, key):
+        return lax.ragged_dot(w[ids[0]], w[None], jnp.int32([4])).sum()
+
+    def lower(loss):
+        step = gr.TrainStep(loss, ADAM)
+        state = step.init(placed(LAYERS[0], grid_of((8,)), P("data")), key=jax.random.key(0))
+        return step.lower(state, np.ones((8, 4), np.int32))
+
+    lower(transformer)  # A warning is an error in this file.
+    with pytest.warns(UserWarning, match="cannot run ragged_dot.*an axis of the mesh"):
+        lower(experts)
