@@ -19,7 +19,7 @@ _PER_LEAF_OPTIONS = ("allreduce_filter", "ps_parameters", "compression")
 
 
 def check_agreement(
-    tree: Any, reducer: DistributedGradReducer | None = None, *, name: str = "tree"
+    tree: PyTree, reducer: DistributedGradReducer | None = None, *, name: str = "tree"
 ) -> None:
     """Raises on every process unless all have the same paths, shapes, dtypes and settings.
 

@@ -57,7 +57,7 @@ def batch_sums(
 
 def mean_over(
     sums: Callable[[Any], Any], batches: Iterable[Any], own_replicas: int, in_job: bool
-) -> Any:
+) -> PyTree:
     """Adds up `sums((batch, is_real))` in float64, and divides by the count."""
     totals = None
     for padded in _in_step(batches, own_replicas, in_job):
@@ -102,7 +102,7 @@ def _in_step(batches: Iterable[Any], own_replicas: int, in_job: bool) -> Iterato
             yield jax.tree.unflatten(structure, zeros), np.zeros(length, bool)
 
 
-def _on_host(batch: Any) -> Any:
+def _on_host(batch: PyTree) -> PyTree:
     def own(path: str, x: Any) -> Any:
         check_batch_leaf(path, x)
         return own_examples(x)
@@ -110,7 +110,7 @@ def _on_host(batch: Any) -> Any:
     return map_by_path(own, batch, "batch")
 
 
-def _length(batch: Any) -> int:
+def _length(batch: PyTree) -> int:
     lengths = {path: len(x) for path, x in by_path(batch).items() if np.ndim(x)}
     if len(set(lengths.values())) != 1:
         raise ValueError(
@@ -120,7 +120,7 @@ def _length(batch: Any) -> int:
     return max(lengths.values())
 
 
-def _form(batch: Any) -> dict[str, Any]:
+def _form(batch: PyTree) -> dict[str, Any]:
     """Each leaf's dtype, and the shape of one example, or None for a scalar."""
 
     def described(x: Any) -> Any:

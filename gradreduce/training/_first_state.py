@@ -23,7 +23,7 @@ from gradreduce.training._layout import StoredState, plan_layout, slow_axes
 from gradreduce.training._loss_scale import first_scale
 from gradreduce.training._mesh import Layout, mesh_context, named_in, sharding_of
 from gradreduce.training._optimizer import OptimizerState
-from gradreduce.training._partition import Frozen, without
+from gradreduce.training._partition import Frozen, first_difference, without
 from gradreduce.training._replica_step import REDUCER, Loss, Step
 from gradreduce.training._replicas import dtype_of, from_each_device, on_one_device, to_host
 from gradreduce.training._state import TrainState, WindowLoss, with_reducer
@@ -136,18 +136,13 @@ def _one_replica(loss: Loss, update: Update, start: Start) -> TrainState:
 
 
 def _check_opt_state(given: PyTree, expected: PyTree) -> None:
-    def described(tree: PyTree) -> dict[str, object]:
-        shapes = {f"opt_state{path}": x.shape for path, x in by_path(tree).items()}
-        return {**shapes, "the structure of opt_state": jax.tree.structure(tree)}
-
-    has, needs = described(given), described(expected)
-    for name in [*sorted(has.keys() - needs.keys()), *needs]:
-        if has.get(name) != needs.get(name):
-            raise ValueError(
-                f"{name} is {has.get(name, 'missing')}, but this optimizer's init makes it "
-                f"{needs.get(name, 'missing')}. Pass the state of the same optimizer for the same "
-                f"parameters, without a replica axis. Of a local leaf, pass one replica's."
-            )
+    if difference := first_difference(given, expected, "opt_state"):
+        place, has, needs = difference
+        raise ValueError(
+            f"{place} is {has}, but this optimizer's init makes it {needs}. Pass the state of the "
+            f"same optimizer for the same parameters, without a replica axis. Of a local leaf, "
+            f"pass one replica's."
+        )
 
 
 def _grads_like(

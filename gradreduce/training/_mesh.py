@@ -88,7 +88,7 @@ def named_in(spec: P) -> Names:
 def without_axes(spec: P, names: Collection[Hashable], emptied: Any = None) -> P:
     """`spec` without the axes in `names`. An entry that loses all of its axes becomes `emptied`."""
 
-    def entry(old: Any) -> Any:
+    def entry(old: PyTree) -> Any:
         kept = tuple(name for name in axes_of(old) if name not in names)
         return old if kept == axes_of(old) else kept or emptied
 

@@ -8,6 +8,7 @@ import jax.numpy as jnp
 import optax
 
 from gradreduce.core.axis import Axis
+from gradreduce.core.paths import PyTree
 from gradreduce.core.placement import declare
 from gradreduce.core.row_tensor import cleared, densify, is_rows
 from gradreduce.core.varying import cond_or_idle, sharded_like
@@ -23,7 +24,7 @@ REDUCED = object()
 
 class OptimizerState(NamedTuple):
     reducer: ReducerState  # differs between replicas
-    inner: Any
+    inner: optax.OptState
 
 
 # In a step of the user's own, nothing says how the inner state is held.
@@ -57,13 +58,18 @@ def DistributedOptimizer(
     chosen = DistributedGradReducer() if reducer is None else reducer
     check_parts(optimizer, chosen)
 
-    def init(params: Any) -> OptimizerState:
+    def init(params: PyTree) -> OptimizerState:
         inner = optimizer.init(params)
         return OptimizerState(chosen.init(stepped_part(params, inner)), inner)
 
     def update(
-        grads: Any, state: OptimizerState, params: Any = None, *, weight: Any = None, **extra: Any
-    ) -> tuple[Any, OptimizerState]:
+        grads: PyTree,
+        state: OptimizerState,
+        params: PyTree = None,
+        *,
+        weight: Any = None,
+        **extra: Any,
+    ) -> tuple[optax.Updates, OptimizerState]:
         grads, axis = stepped_part(grads, state.inner), Axis.bind(chosen.axis_name)
         # Not in init, which does not know the keywords that the optimizer needs.
         traits = given_traits(optimizer, chosen, grads, state.inner, params, extra)
@@ -80,7 +86,7 @@ def DistributedOptimizer(
     return _DistributedTransformation(init, update)
 
 
-def check_parts(optimizer: Any, reducer: Any) -> None:
+def check_parts(optimizer: object, reducer: object) -> None:
     if not all(callable(getattr(optimizer, name, None)) for name in ("init", "update")):
         raise TypeError(
             f"optimizer must be an optax transformation, such as optax.adam(1e-3); "
@@ -94,7 +100,7 @@ def check_parts(optimizer: Any, reducer: Any) -> None:
     check_reducer(reducer)
 
 
-def check_reducer(reducer: Any) -> None:
+def check_reducer(reducer: object) -> None:
     if not isinstance(reducer, DistributedGradReducer):
         raise TypeError(f"reducer must be a gr.DistributedGradReducer; got {reducer!r}.")
 
@@ -105,7 +111,7 @@ def unsent(traits: Traits, state: ReducerState) -> Collection[str]:
     return {key for key in traits.frozen if not {key, f"{key}.value"} & kept}
 
 
-def with_zeros(grads: Any, like: Any) -> Any:
+def with_zeros(grads: PyTree, like: PyTree) -> PyTree:
     """`grads`, with zeros for each leaf of `like` that was not sent."""
 
     def filled(x: Any, grad: Any) -> Any:
@@ -122,8 +128,13 @@ def with_zeros(grads: Any, like: Any) -> Any:
 
 @jax.named_scope("optimizer")
 def optimize(
-    optimizer: Any, counts: Any, grads: Any, state: Any, params: Any, extra: dict[str, Any]
-) -> tuple[Any, Any]:
+    optimizer: optax.GradientTransformation,
+    counts: Any,
+    grads: PyTree,
+    state: optax.OptState,
+    params: PyTree,
+    extra: dict[str, Any],
+) -> tuple[optax.Updates, optax.OptState]:
     """The optimizer's updates and next state if the window counts, and otherwise no change."""
 
     def work() -> Any:
@@ -132,8 +143,10 @@ def optimize(
         arguments = {**extra, "grad": given} if extra.get("grad") is REDUCED else extra
         return run_optimizer(optimizer, given, state, params, arguments)
 
-    def rest(zeros: Any) -> Any:
+    def rest(zeros: PyTree) -> Any:
         return jax.tree.map(cleared, zeros[0], is_leaf=is_rows), state
 
-    result: tuple[Any, Any] = work() if counts is True else cond_or_idle(counts, work, rest)
+    result: tuple[optax.Updates, optax.OptState] = (
+        work() if counts is True else cond_or_idle(counts, work, rest)
+    )
     return result

@@ -1,7 +1,7 @@
 """What a model carries beside the parameters that are trained: frozen leaves, and its state."""
 
 import sys
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -11,7 +11,7 @@ import numpy as np
 from jax import Array
 
 from gradreduce.core.axis import Axis
-from gradreduce.core.paths import by_path, shown
+from gradreduce.core.paths import PyTree, by_path, shown
 from gradreduce.core.row_tensor import is_rows
 from gradreduce.reducer import DistributedGradReducer
 
@@ -27,18 +27,23 @@ class Frozen:
     objects: tuple[tuple[int, Any], ...] = field(metadata={"static": True})
 
 
-def map_by_path(function: Any, tree: Any, prefix: str = "", is_leaf: Any = is_rows) -> Any:
+def map_by_path(
+    function: Callable[[str, Any], Any],
+    tree: PyTree,
+    prefix: str = "",
+    is_leaf: Callable[[Any], bool] | None = is_rows,
+) -> PyTree:
     """Maps `function(path, leaf)` over `tree`, with paths as text and RowTensors whole."""
     return jax.tree.map_with_path(
         lambda path, x: function(shown(path, prefix), x), tree, is_leaf=is_leaf
     )
 
 
-def without(tree: Any, paths: Collection[str]) -> Any:
+def without(tree: PyTree, paths: Collection[str]) -> PyTree:
     return map_by_path(lambda path, x: None if path in paths else x, tree)
 
 
-def partition(model: Any) -> tuple[Any, Frozen]:
+def partition(model: PyTree) -> tuple[PyTree, Frozen]:
     """Returns `model` with None in place of every leaf that is not a float array, and those."""
     model = with_arrays_for(float | complex, model)
 
@@ -48,12 +53,12 @@ def partition(model: Any) -> tuple[Any, Frozen]:
     return jax.tree.map(lambda x: x if is_trained(x) else None, model), _frozen(model, is_trained)
 
 
-def freeze(tree: Any) -> Frozen:
+def freeze(tree: PyTree) -> Frozen:
     """All of `tree`, in a form that jit takes whatever its leaves are. `combine` undoes it."""
     return _frozen(tree, lambda _: False)
 
 
-def combine(trained: Any, frozen: Frozen) -> Any:
+def combine(trained: PyTree, frozen: Frozen) -> PyTree:
     """Undoes `partition`, or with None for `trained`, `freeze`. The containers are new."""
     leaves = [None] * frozen.structure.num_leaves
     if trained is not None:
@@ -65,7 +70,7 @@ def combine(trained: Any, frozen: Frozen) -> Any:
     return frozen.structure.unflatten(leaves)
 
 
-def _frozen(tree: Any, is_trained: Any) -> Frozen:
+def _frozen(tree: PyTree, is_trained: Callable[[Any], bool]) -> Frozen:
     arrays, places, objects = {}, [], []
     named, structure = jax.tree.flatten_with_path(tree)
     for position, (path, leaf) in enumerate(named):
@@ -81,7 +86,7 @@ def _is_array(leaf: Any) -> bool:
     return isinstance(leaf, Array | np.ndarray | np.generic | jax.ShapeDtypeStruct)
 
 
-def with_arrays_for(numbers: Any, tree: Any) -> Any:
+def with_arrays_for(numbers: Any, tree: PyTree) -> PyTree:
     """A Python number is data, except in an Equinox module, where it is a setting."""
     equinox = sys.modules.get("equinox")
 
@@ -114,12 +119,12 @@ def call_with_shared(function: Any, *args: Any, shared: Frozen, axis: Axis, **ke
     return result
 
 
-def changes(tree: Any, before: dict[str, Any]) -> dict[str, Array]:
+def changes(tree: PyTree, before: dict[str, Any]) -> dict[str, Array]:
     """The leaves of `tree` that are not the very ones in `before`. Only those need averaging."""
     return {path: jnp.asarray(x) for path, x in by_path(tree).items() if x is not before.get(path)}
 
 
-def own_copy(model_state: Any, axis: Axis) -> Any:
+def own_copy(model_state: PyTree, axis: Axis) -> PyTree:
     """New containers, which a loss may update in place, with this replica's own NNX streams."""
     nnx = sys.modules.get("flax.nnx")
 
@@ -138,22 +143,32 @@ def own_copy(model_state: Any, axis: Axis) -> Any:
     )
 
 
-def check_returned(new: Any, old: Any) -> None:
-    def layout(tree: Any) -> dict[str, Any]:
-        shapes = {f"model_state{path}": jnp.shape(x) for path, x in by_path(tree).items()}
-        return {**shapes, "its structure": jax.tree.structure(tree)}
+def first_difference(
+    found: PyTree, expected: PyTree, name: str
+) -> tuple[str, object, object] | None:
+    """Where two trees differ in a leaf's shape or else in structure, and what each has there."""
 
-    given, returned = layout(old), layout(new)
-    for name in [*sorted(returned.keys() - given.keys()), *given]:
-        if given.get(name) != returned.get(name):
-            raise TypeError(
-                f"The loss must return model state with the structure and shapes it was given, "
-                f"but {name} went from {given.get(name, 'missing')} to "
-                f"{returned.get(name, 'missing')}."
-            )
+    def described(tree: PyTree) -> dict[str, object]:
+        shapes = {name + path: np.shape(x) for path, x in by_path(tree).items()}
+        return {**shapes, f"the structure of {name}": jax.tree.structure(tree)}
+
+    has, needs = described(found), described(expected)
+    for place in [*sorted(has.keys() - needs.keys()), *needs]:
+        if has.get(place) != needs.get(place):
+            return place, has.get(place, "missing"), needs.get(place, "missing")
+    return None
 
 
-def average(tree: Any, weight: Any, axis: Axis) -> Any:
+def check_returned(new: PyTree, old: PyTree) -> None:
+    if difference := first_difference(new, old, "model_state"):
+        place, returned, given = difference
+        raise TypeError(
+            f"The loss must return model state with the structure and shapes it was given, but "
+            f"{place} went from {given} to {returned}."
+        )
+
+
+def average(tree: PyTree, weight: Any, axis: Axis) -> PyTree:
     """Floats are averaged by weight, and integers plainly. Keys and flags are replica 0's."""
     leaves, structure = jax.tree.flatten(jax.tree.map(jnp.asarray, tree))
 

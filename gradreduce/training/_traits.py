@@ -12,7 +12,7 @@ import jax.numpy as jnp
 import optax
 
 from gradreduce.core.axis import axis_names
-from gradreduce.core.paths import by_path
+from gradreduce.core.paths import PyTree, by_path
 from gradreduce.core.row_tensor import densify
 from gradreduce.reducer import SCOPE, DistributedGradReducer, treatments
 from gradreduce.training._jaxprs import (
@@ -34,28 +34,29 @@ _COSTLY_UNDER_VMAP = ("while", "sharding_constraint", "shard_map")
 
 @dataclasses.dataclass(frozen=True)
 class Traits:
-    """Parameters are named by their paths, and state leaves by theirs in the optimizer's state."""
+    """What a step needs to know about an optimizer. Leaves are named by their paths."""
 
     arguments: tuple[str, ...]  # the keywords that it is given
-    reads_value: bool
+    reads_value: bool  # whether it uses the loss
     frozen: frozenset[str]  # parameters whose gradients make no difference
     local: frozenset[str]  # parameters that the reducer keeps local
-    local_state: frozenset[str]  # the leaves that those reach
+    local_state: frozenset[str]  # the leaves of its state that depend on those
     uses_axes: bool  # whether it has collectives, or asks for its replica's index
     is_plain: bool  # whether it is only array operations, which vmap runs at no cost
 
 
 def offered_traits(
-    optimizer: Any, reducer: DistributedGradReducer, params: Any, axes: dict[Hashable, int]
+    optimizer: optax.GradientTransformation,
+    reducer: DistributedGradReducer,
+    params: PyTree,
+    axes: dict[Hashable, int],
 ) -> Traits:
     """The traits of `optimizer` given as many of a step's keywords as it takes.
 
     `axes` are the sizes of the mapped axes, which are not bound here.
     """
     params = _shapes(params)
-    state = jax.make_jaxpr(optimizer.init, axis_env=list(axes.items()), return_shape=True)(params)[
-        1
-    ]
+    _, state = jax.make_jaxpr(optimizer.init, axis_env=[*axes.items()], return_shape=True)(params)
     if holds(state, optax.LookaheadState) and not holds(params, optax.LookaheadParams):
         raise TypeError(
             "optax.lookahead steps a pair of parameters. Pass optax.LookaheadParams.init_synced("
@@ -88,11 +89,11 @@ def offered_traits(
 
 
 def given_traits(
-    optimizer: Any,
+    optimizer: optax.GradientTransformation,
     reducer: DistributedGradReducer,
-    grads: Any,
-    state: Any,
-    params: Any,
+    grads: PyTree,
+    state: optax.OptState,
+    params: PyTree,
     extra: dict[str, Any],
 ) -> Traits:
     """The traits of `optimizer` in one call of its `update`, inside the mapped function."""
@@ -100,13 +101,19 @@ def given_traits(
     return _Probe(optimizer, _shapes(grads), _shapes(state), params, extra, {}).traits(reducer)
 
 
-def run_optimizer(optimizer: Any, grads: Any, state: Any, params: Any, extra: Any) -> Any:
+def run_optimizer(
+    optimizer: optax.GradientTransformation,
+    grads: PyTree,
+    state: optax.OptState,
+    params: PyTree,
+    extra: dict[str, Any],
+) -> Any:
     if isinstance(optimizer, optax.GradientTransformation):
         optimizer = optax.with_extra_args_support(optimizer)
     return tuple(optimizer.update(grads, state, params, **extra))
 
 
-def stepped_part(tree: Any, state: Any) -> Any:
+def stepped_part(tree: PyTree, state: optax.OptState) -> PyTree:
     """`tree`, or where the optimizer looks ahead, the fast half whose gradient it wants."""
     if not holds(state, optax.LookaheadState):
         return tree
@@ -117,12 +124,12 @@ def stepped_part(tree: Any, state: Any) -> Any:
     return jax.tree.map(lambda x: x.fast if is_pair(x) else x, tree, is_leaf=is_pair)
 
 
-def holds(tree: Any, kind: type) -> bool:
+def holds(tree: PyTree, kind: type) -> bool:
     nodes = jax.tree.leaves(tree, is_leaf=lambda node: isinstance(node, kind))
     return any(isinstance(node, kind) for node in nodes)
 
 
-def local_keys(reducer: DistributedGradReducer, tree: Any) -> frozenset[str]:
+def local_keys(reducer: DistributedGradReducer, tree: PyTree) -> frozenset[str]:
     return frozenset(key for key, how in treatments(reducer, tree).items() if how is None)
 
 
@@ -130,14 +137,20 @@ class _Probe:
     """One traced update, with stand-ins for the loss."""
 
     def __init__(
-        self, optimizer: Any, grads: Any, state: Any, params: Any, extra: Any, axes: Any
+        self,
+        optimizer: optax.GradientTransformation,
+        grads: PyTree,
+        state: optax.OptState,
+        params: PyTree,
+        extra: dict[str, Any],
+        axes: dict[Hashable, int],
     ) -> None:
         self.calls: list[str] = []
         whole = freeze(params)  # It may hold more than arrays, as an Equinox module does.
         self._grads, self._state, self._params = grads, state, _shapes(whole.arrays)
         self._arguments = tuple(extra)
 
-        def update(grads: Any, arrays: Any, value: Any, state: Any) -> Any:
+        def update(grads: PyTree, arrays: PyTree, value: Any, state: optax.OptState) -> Any:
             grads = stepped_part(grads, state)
             params = combine(None, dataclasses.replace(whole, arrays=arrays))
             stand_ins = {
@@ -153,8 +166,8 @@ class _Probe:
         trace = jax.make_jaxpr(update, axis_env=list(axes.items()), return_shape=True)
         self._traced, (self._updates, _) = trace(grads, self._params, jnp.float32(0), state)
 
-    def _noted(self, name: str, function: Callable[[Any], Any], extra: Any) -> Any:
-        def stand_in(params: Any, *_: Any, **__: Any) -> Any:
+    def _noted(self, name: str, function: Callable[[Any], Any], extra: dict[str, Any]) -> Any:
+        def stand_in(params: PyTree, *_: Any, **__: Any) -> Any:
             self.calls.append(name)
             return function(params)
 
@@ -225,7 +238,7 @@ class _Probe:
             state = grown
 
 
-def _refuse_per_example(state: Any) -> None:
+def _refuse_per_example(state: optax.OptState) -> None:
     if holds(state, optax.contrib.DifferentiallyPrivateAggregateState):
         raise TypeError(
             "optax.contrib.dpsgd and differentially_private_aggregate clip each example's "
@@ -234,18 +247,18 @@ def _refuse_per_example(state: Any) -> None:
         )
 
 
-def _named(state: Any) -> str:
+def _named(state: optax.OptState) -> str:
     """The optimizer's parts, as far as the types of their states tell."""
     own = [type(state).__name__] if hasattr(state, "_fields") else []
     parts = state.values() if isinstance(state, dict) else state if isinstance(state, tuple) else ()
     return ", ".join(dict.fromkeys(filter(None, [*own, *map(_named, parts)])))
 
 
-def _sum_of_squares(tree: Any) -> Any:
+def _sum_of_squares(tree: PyTree) -> Any:
     return sum(jnp.sum(jnp.abs(x).astype(jnp.float32) ** 2) for x in jax.tree.leaves(tree))
 
 
-def _shapes(tree: Any) -> Any:
+def _shapes(tree: PyTree) -> PyTree:
     """Dense shapes and dtypes, without shardings or varying types."""
     dense = jax.eval_shape(densify, tree)
     return jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype), dense)

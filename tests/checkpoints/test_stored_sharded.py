@@ -47,6 +47,13 @@ def started(name):
     return runs.Run(state, lambda state, number: step(state, 2 * runs.gradients(number))[0])
 
 
+def by_host(leaves):
+    """With two levels, which of a host's chips holds a part of its residual follows the shards."""
+    return {
+        path: x.reshape(2, 2, -1).sum(1) if "residual" in path else x for path, x in leaves.items()
+    }
+
+
 @pytest.mark.parametrize("name", LAYOUTS)
 def test_it_continues_to_the_same_bits(name):
     run = started(name)
@@ -54,7 +61,7 @@ def test_it_continues_to_the_same_bits(name):
     state = runs.advanced(run, state, runs.SAVED_AT + 1, runs.LAST)
     with np.load(FOLDER / name / "last.npz") as expected:
         assert expected[".params"].any()
-        assert_same_bits(runs.on_host(state), dict(expected))
+        assert_same_bits(by_host(runs.on_host(state)), by_host(expected))
 
 
 if __name__ == "__main__":
