@@ -32,12 +32,14 @@ class PerLayer(NamedTuple):
 
     Attributes:
         commutes_with: The operations that give the same result before it as after it.
+        of_product: Gives the function's value for a matrix product straight from its operands.
         unchanged: Variables that it would leave as they are, since all replicas have the same.
         accumulator: Inside a loop, the variable that carries the stack of gradients so far.
     """
 
     function: Callable[[Array], Array]
     commutes_with: Collection[str] = LINEAR
+    of_product: Callable[[JaxprEqn, list[Array]], Array] | None = None
     unchanged: Collection[core.Var] = ()
     accumulator: core.Var | None = None
 
@@ -50,11 +52,13 @@ def run_per_layer(
     The backward pass of a scan over layers stacks their gradients. Reducing each one in the loop
     means that no replica ever holds its own gradient of all layers.
     """
-    found = sources_in_loops(traced, wanted)
+    found = earlier_sources(traced, wanted)
     pending = {source: wanted[i] for i, sources in found.items() for source in sources}
 
     def run(equation: JaxprEqn, operands: list[Array]) -> list[Array]:
         own = {i: pending[x] for i, x in enumerate(equation.outvars) if x in pending}
+        if own and equation.primitive.name == "dot_general" and own[0].of_product:
+            return [own[0].of_product(equation, operands)]
         inside = {i: inner for i, x in own.items() if (inner := _for_body(equation, i, x))}
         if not inside:
             results = _bind(equation, operands)
@@ -71,8 +75,8 @@ def run_per_layer(
     return [wanted[i].function(x) if i in late else x for i, x in enumerate(results)]
 
 
-def sources_in_loops(traced: AnyJaxpr, wanted: Mapping[int, PerLayer]) -> dict[int, list[core.Var]]:
-    """For each wanted output that a loop makes, the variables to change in its place."""
+def earlier_sources(traced: AnyJaxpr, wanted: Mapping[int, PerLayer]) -> dict[int, list[core.Var]]:
+    """For each wanted output that a loop or a product makes, the variables to change instead."""
     jaxpr = opened(traced)
     makers, uses = {x: eqn for eqn in jaxpr.eqns for x in eqn.outvars}, _uses(jaxpr)
 
@@ -96,10 +100,15 @@ def sources_in_loops(traced: AnyJaxpr, wanted: Mapping[int, PerLayer]) -> dict[i
             and not (name in _PRODUCTS and len(terms) > 1)
             and not (name == "div" and terms != equation.invars[:1])
         )
-        deeper = {x: sources(x, change) for x in terms} if is_linear else {}
-        if any(deeper.values()) or (change.accumulator is not None and name in _WRITE_SLICES):
+        # Only a slice is worth reducing in each iteration, and not a weight that all of them share.
+        is_slice = change.accumulator is not None and name in _WRITE_SLICES
+        inner = change._replace(accumulator=None) if is_slice else change
+        deeper = {x: sources(x, inner) for x in terms} if is_linear else {}
+        if is_slice or any(deeper.values()):
             return [source for x, own in deeper.items() for source in own or [x]]
-        return []
+        is_product = name == "dot_general" and len(terms) == 2 and change.accumulator is None
+        # An operand will be divided by the number of replicas, which eight bits cannot bear.
+        return [atom] if is_product and change.of_product and _is_wide(terms[0].aval.dtype) else []
 
     found = {i: sources(jaxpr.outvars[i], change) for i, change in wanted.items()}
     return {i: own for i, own in found.items() if own}
@@ -118,7 +127,11 @@ def _for_body(equation: JaxprEqn, position: int, change: PerLayer) -> PerLayer |
         if _uses(body)[before] != 1 or not any(x is before for add in adds for x in add.invars):
             return None
         change = change._replace(accumulator=before)
-    return change if body is not None and sources_in_loops(body, {position: change}) else None
+    return change if body is not None and earlier_sources(body, {position: change}) else None
+
+
+def _is_wide(dtype: Any) -> bool:
+    return bool(jnp.issubdtype(dtype, jnp.inexact) and dtype.itemsize > 1)
 
 
 def _uses(jaxpr: core.Jaxpr) -> collections.Counter[core.Var]:

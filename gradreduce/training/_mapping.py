@@ -9,7 +9,7 @@ from jax.extend import core
 from jax.sharding import PartitionSpec as P
 
 from gradreduce.core.paths import PyTree, by_path
-from gradreduce.training._backward_pass import PerLayer, run_per_layer, sources_in_loops
+from gradreduce.training._backward_pass import PerLayer, earlier_sources, run_per_layer
 from gradreduce.training._jaxprs import all_equations, equal_variables, obstacle_to_vmap
 from gradreduce.training._mesh import Names, ReplicaMesh, Split, restacked
 from gradreduce.training._retracing import Retargeting, Traced, trace_replica
@@ -31,7 +31,7 @@ def map_replicas(
     Args:
         splits: A prefix of `args` that has a `Split` for each leaf.
         per_layer: By its path in the first result, a way to reduce a leaf over the replicas. It is
-            used where that saves memory: under vmap, for a leaf that a loop makes layer by layer.
+            used under vmap, for a leaf that a loop or a matrix product makes.
         is_only_summed: Whether only the exact sum of the first result is wanted. On Auto axes the
             compiler is then as free as under plain jit to move work between the replicas' devices.
 
@@ -59,7 +59,7 @@ def map_replicas(
             equal = equal_variables(jaxpr, is_stacked, frozenset(grid.names))
             changes = {path: x._replace(unchanged=equal) for path, x in per_layer.items()}
             wanted = {i: changes[path] for i, path in enumerate(paths) if path in changes}
-            reduced = {i: wanted[i] for i in sources_in_loops(jaxpr, wanted)}
+            reduced = {i: wanted[i] for i in earlier_sources(jaxpr, wanted)}
         results = _by_vmap(grid, jaxpr, leaves, is_stacked, reduced)
         free = reduced if keeps_apart else range(len(paths))
         results = [x if i in free else grid.by_replica(x) for i, x in enumerate(results)]

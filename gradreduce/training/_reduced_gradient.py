@@ -7,15 +7,17 @@ import dataclasses
 import functools
 from collections.abc import Callable, Collection
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
+from jax.core import ShapedArray
+from jax.extend.core import JaxprEqn
 from jax.sharding import PartitionSpec as P
 
 from gradreduce.core.axis import Axis
-from gradreduce.core.dtypes import widen
+from gradreduce.core.dtypes import summing_dtype, widen
 from gradreduce.core.paths import PyTree, by_path
 from gradreduce.core.row_tensor import RowTensor, is_rows, map_values, with_parts
 from gradreduce.reducer import (
@@ -32,7 +34,7 @@ from gradreduce.reducer import (
     weighted,
 )
 from gradreduce.sparse import Rows
-from gradreduce.training._backward_pass import CASTS, PerLayer
+from gradreduce.training._backward_pass import CASTS, LINEAR, PerLayer
 from gradreduce.training._gradient import LossOutputs, differentiate
 from gradreduce.training._mapping import map_replicas
 from gradreduce.training._mesh import ReplicaMesh, Specs, Split
@@ -108,7 +110,9 @@ class ReducedGradient:
         """With a loss `scale`, a window that overflows is thrown away."""
         own_splits: dict[str, Split] = by_path(splits.params)
         exact, sliced = self._reducible_early(inputs.params, own_splits)
-        per_layer = {path: PerLayer(self._mean) for path in exact} | {
+        per_layer = {
+            path: PerLayer(self._mean, LINEAR, self._mean_of_product) for path in exact
+        } | {
             path: PerLayer(functools.partial(self._send_layer, reducer, inputs.params, path), CASTS)
             for path, reducer in sliced.items()
         }
@@ -238,6 +242,26 @@ class ReducedGradient:
 
     def _mean(self, x: Array) -> Array:
         return (Axis.bind(self.grid.names).sum(widen(x)) / self.grid.replicas).astype(x.dtype)
+
+    def _mean_of_product(self, product: JaxprEqn, operands: list[Array]) -> Array:
+        """One product over all replicas' examples, which the compiler splits as under plain jit."""
+        names, result = self.grid.names, cast(ShapedArray, product.outvars[0].aval)
+        # Dividing the result instead would keep XLA from folding a transpose into the product.
+        operands = [operands[0] / self.grid.replicas, operands[1]]
+        for name in names:  # Under vmap a gather sends nothing. It gives back the mapped axis.
+            operands = lax.all_gather(operands, name)
+        summed, batch = jax.tree.map(
+            lambda dim: dim + len(names), product.params["dimension_numbers"]
+        )
+        replicas = range(len(names))
+        total = lax.dot_general(
+            operands[0],
+            operands[1],
+            (((*replicas, *summed[0]), (*replicas, *summed[1])), batch),
+            precision=product.params["precision"],
+            preferred_element_type=summing_dtype(result.dtype),
+        )
+        return total.astype(result.dtype)
 
     def _send_layer(
         self, reducer: DistributedGradReducer, params: PyTree, path: str, x: Array
