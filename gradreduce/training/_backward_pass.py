@@ -57,7 +57,7 @@ def run_per_layer(
 
     def run(equation: JaxprEqn, operands: list[Array]) -> list[Array]:
         own = {i: pending[x] for i, x in enumerate(equation.outvars) if x in pending}
-        if own and equation.primitive.name == "dot_general" and own[0].of_product:
+        if own and _is_wide_product(equation) and own[0].of_product:
             return [own[0].of_product(equation, operands)]
         inside = {i: inner for i, x in own.items() if (inner := _for_body(equation, i, x))}
         if not inside:
@@ -106,9 +106,8 @@ def earlier_sources(traced: AnyJaxpr, wanted: Mapping[int, PerLayer]) -> dict[in
         deeper = {x: sources(x, inner) for x in terms} if is_linear else {}
         if is_slice or any(deeper.values()):
             return [source for x, own in deeper.items() for source in own or [x]]
-        is_product = name == "dot_general" and len(terms) == 2 and change.accumulator is None
-        # An operand will be divided by the number of replicas, which eight bits cannot bear.
-        return [atom] if is_product and change.of_product and _is_wide(terms[0].aval.dtype) else []
+        is_product = _is_wide_product(equation) and len(terms) == 2 and change.accumulator is None
+        return [atom] if is_product and change.of_product else []
 
     found = {i: sources(jaxpr.outvars[i], change) for i, change in wanted.items()}
     return {i: own for i, own in found.items() if own}
@@ -130,8 +129,12 @@ def _for_body(equation: JaxprEqn, position: int, change: PerLayer) -> PerLayer |
     return change if body is not None and earlier_sources(body, {position: change}) else None
 
 
-def _is_wide(dtype: Any) -> bool:
-    return bool(jnp.issubdtype(dtype, jnp.inexact) and dtype.itemsize > 1)
+def _is_wide_product(equation: JaxprEqn) -> bool:
+    """Whether it is a matrix product whose first operand has the bits to be divided by a count."""
+    if equation.primitive.name != "dot_general":
+        return False
+    first: Any = equation.invars[0].aval
+    return bool(jnp.issubdtype(first.dtype, jnp.inexact) and first.dtype.itemsize > 1)
 
 
 def _uses(jaxpr: core.Jaxpr) -> collections.Counter[core.Var]:
