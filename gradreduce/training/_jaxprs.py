@@ -1,6 +1,6 @@
 """Reading a jaxpr: the equations that it holds, and which values depend on which inputs."""
 
-from collections.abc import Hashable, Iterable, Iterator, Sequence
+from collections.abc import Hashable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from jax.extend import core
@@ -21,6 +21,7 @@ _SAME_RESULT_EVERYWHERE = ("psum", "pmax", "pmin", "all_gather")
 _COLLECTIVES = (*_SAME_RESULT_EVERYWHERE, "all_to_all", "reduce_scatter", "ppermute")
 # These have a rule for vmap, but it raises for some operands or cannot be split over devices.
 _LIMITED_UNDER_VMAP = ("ragged_", "io_callback")
+_ONE_AXIS_UNDER_VMAP = ("all_gather", "reduce_scatter", "ppermute")
 
 
 class Collective(NamedTuple):
@@ -169,12 +170,17 @@ def has_shard_map(jaxpr: AnyJaxpr) -> bool:
     return any(x.primitive.name == "shard_map" for x in all_equations(jaxpr.eqns))
 
 
-def obstacle_to_vmap(jaxpr: AnyJaxpr) -> str | None:
-    """The first operation that `jax.vmap` is not sure to run, or None if there is none."""
+def obstacle_to_vmap(jaxpr: AnyJaxpr, sizes: Mapping[Hashable, int]) -> str | None:
+    """The first operation that `jax.vmap` over these axes is not sure to run, if there is one."""
     for equation in all_equations(jaxpr.eqns):
         name, params = equation.primitive.name, equation.params
         if params.get("axis_index_groups"):
             return f"{name} with axis_index_groups"
+        if name.startswith(_ONE_AXIS_UNDER_VMAP) and (axes := _axes(equation)) & sizes.keys():
+            if len(axes) > 1:
+                return f"{name} over several axes"
+            if name == "ppermute" and len(params["perm"]) != sizes[next(iter(axes))]:
+                return "a ppermute that leaves out a replica"
         if "vmap_method" in params and params["vmap_method"] is None:
             return f"{name} without a vmap_method"
         if name == "shard_map":

@@ -77,7 +77,8 @@ def _manual_axes(grid: ReplicaMesh, traced: Traced, splits: Sequence[Split]) -> 
     whole = [split for split in splits if not split.is_stacked]
     is_sharded = any(grid.is_sharded(split.spec) for split in whole)
     if is_sharded or any(split.is_hidden for split in whole):
-        if (obstacle := obstacle_to_vmap(traced.jaxpr)) is None:
+        sizes = {name: grid.mesh.shape[name] for name in grid.names}
+        if (obstacle := obstacle_to_vmap(traced.jaxpr, sizes)) is None:
             return ()
         if is_sharded and grid.replicas > 1:
             warnings.warn(

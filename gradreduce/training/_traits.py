@@ -209,7 +209,9 @@ class _Probe:
             local=local,
             local_state=frozenset(path for path, labels in state.items() if labels & names),
             uses_axes=uses_axes,
-            is_plain=not (uses_axes or is_costly or self.calls or obstacle_to_vmap(self._traced)),
+            is_plain=not (
+                uses_axes or is_costly or self.calls or obstacle_to_vmap(self._traced, {})
+            ),
         )
 
     def _dependencies(

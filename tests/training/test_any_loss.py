@@ -244,6 +244,27 @@ def test_a_shard_map_over_the_replicas_is_refused(explicit):
     caught.match("Leave them out of its specs")
 
 
+AXES = "data", "model"
+SHIFTS = {
+    "gather": (lambda y: lax.all_gather(y, AXES).sum(0), lambda y: y.sum(0) + 0 * y),
+    "shift": (
+        lambda y: lax.ppermute(y, "data", [(0, 1), (1, 2), (2, 3)]),
+        lambda y: jnp.concatenate([0 * y[:2], y[:-2]]),
+    ),
+}
+
+
+@pytest.mark.parametrize("name", SHIFTS)
+def test_collectives_that_vmap_refuses_train_under_fsdp(name):
+    def loss(exchange, w, x):
+        return jnp.mean(jnp.sin(exchange(x @ w) + x))
+
+    (collective, on_stack), w = SHIFTS[name], PARAMS["w"]
+    expected = jax.grad(loss, 1)(on_stack, w, BATCH.reshape(8, 3, WIDTH))
+    grad_fn = gr.value_and_grad(functools.partial(loss, collective), Reducer(AXES))
+    assert_close(grad_fn(placed(w, grid_of((4, 2)), P(AXES)), BATCH)[1], expected)
+
+
 def mixture_loss(params, batch):
     """Each token goes to the one of four two-layer experts that the router finds likeliest."""
     x, y = batch
