@@ -24,7 +24,7 @@ CASTS = ("convert_element_type", "copy", "sharding_constraint", "reshard")
 # The same holds for these, provided that an index, or one factor of a product, is the same on all.
 _PRODUCTS, _WRITE_SLICES = ("mul", "div", "dot_general"), ("dynamic_update_slice", "scatter-add")
 _MOVES = ("broadcast_in_dim", "concatenate", "pad", "reshape", "rev", "squeeze", "transpose")
-LINEAR = (*CASTS, *_MOVES, *_PRODUCTS, *_WRITE_SLICES, "add_any", "neg", "select_n")
+LINEAR = (*CASTS, *_MOVES, *_PRODUCTS, *_WRITE_SLICES, "add_any", "neg")
 
 
 class PerLayer(NamedTuple):

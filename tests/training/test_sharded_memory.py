@@ -41,7 +41,7 @@ def prepared(layers, x):
 
 
 def indexed(layers, x):
-    masked = jnp.where(jnp.arange(128) % 5 > 0, layers * (jnp.arange(128) % 7 > 0), 0)
+    masked = layers * (jnp.arange(128) % 7 > 0)
     layer = jax.checkpoint(lambda i, h: h + jnp.tanh(h @ masked[i]))
     return jnp.mean(lax.fori_loop(0, len(layers), layer, x) ** 2)
 
