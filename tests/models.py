@@ -124,11 +124,11 @@ def block_loss(params, batch):
     return block_errors(params, batch).mean()
 
 
-def compiled_collectives(lowered):
+def compiled_collectives(lowered, where=lambda line: True):
     """The (operation, dtype, bytes of the result, devices in a group) of each collective."""
     names = "all-reduce|all-gather|all-to-all|reduce-scatter|collective-permute"
-    found = []
-    for results, name, rest in re.findall(rf"= (.*?) ({names})\((.*)", lowered.compile().as_text()):
+    found, text = [], "\n".join(filter(where, lowered.compile().as_text().splitlines()))
+    for results, name, rest in re.findall(rf"= (.*?) ({names})\((.*)", text):
         for dtype, shape in re.findall(r"(\w+)\[([\d,]*)\]", results):
             bits = int(re.sub(r"\D", "", dtype) or 8)
             size = math.prod(int(n) for n in shape.split(",") if n) * bits // 8

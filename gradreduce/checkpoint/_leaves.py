@@ -48,6 +48,10 @@ class Leaf(NamedTuple):
         return self.placement is not None and self.placement.held is not Held.SHARDED
 
     @property
+    def is_by_site(self) -> bool:
+        return self.placement is not None and self.placement.by_site
+
+    @property
     def is_local(self) -> bool:
         """Whether it is this process's own, as pmap's arrays are, and not the job's."""
         return self.sharding is None or bool(self.sharding.is_fully_addressable)
@@ -86,9 +90,11 @@ def leaves_of(state: Any) -> dict[str, Leaf]:
             )
     if not leaves:
         raise ValueError("The state holds no arrays.")
-    rows = next((leaf.shape[:1] for leaf in leaves.values() if leaf.declares_rows), None)
+    rows: dict[bool, tuple[int, ...]] = {}  # how many the replicas have, and how many the sites
     for path, leaf in leaves.items():
-        if leaf.declares_rows and (not rows or leaf.shape[:1] != rows):
+        if not leaf.declares_rows:
+            continue
+        if not leaf.shape or leaf.shape[:1] != rows.setdefault(leaf.is_by_site, leaf.shape[:1]):
             raise without_replica_axis(path, leaf)
     return leaves
 

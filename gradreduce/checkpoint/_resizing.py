@@ -29,8 +29,9 @@ def read_one_replica(
             stored.read(path, part, row)
             target[...] = row * scale
             continue
-        total = None if rule is Merge.EQUAL else np.zeros(row.shape, _widest(row.dtype))
-        for index in range(saved):
+        is_summed = rule not in (Merge.EQUAL, Merge.FIRST)
+        total = np.zeros(row.shape, _widest(row.dtype)) if is_summed else None
+        for index in range(1 if rule is Merge.FIRST else saved):
             stored.read(path, ((index, index + 1), *part), row[None])
             if total is not None:
                 total += row
@@ -84,6 +85,7 @@ def emptied_rows(stored: Stored, like: Any) -> dict[str, int]:
 
 def check_replicas(stored: Stored, stacked: dict[str, Leaf]) -> None:
     """A leading axis that changes by itself is a change in the model, and not a resize."""
+    stacked = {path: leaf for path, leaf in stacked.items() if not leaf.is_by_site}
     declared = [leaf.replicas for leaf in stacked.values() if leaf.declares_rows]
     counts = declared or [leaf.replicas for leaf in stacked.values()]
     for path, leaf in stacked.items():

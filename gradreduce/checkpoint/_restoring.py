@@ -12,6 +12,7 @@ from numpy.typing import NDArray
 from gradreduce.checkpoint import _resizing
 from gradreduce.checkpoint._leaves import Leaf, data_type, leaves_of, paths_of
 from gradreduce.checkpoint._stored import Box, Entry, Stored, shape_of
+from gradreduce.checkpoint._switching import plan_switch
 from gradreduce.core.dtypes import is_key
 from gradreduce.core.placement import nodes, note_as_sharded
 from gradreduce.core.varying import Tree
@@ -24,16 +25,19 @@ _ALIGNMENT = 64  # at which a CPU device takes a buffer over without copying it
 
 def restored(stored: Stored, like: Tree) -> Tree:
     leaves = leaves_of(like)
-    stored.rename(_sources(like, stored.entries))
+    switch = plan_switch(like, _sources(like, stored.entries))
+    stored.rename(switch.sources)
     fillers = _resizing.emptied_rows(stored, like)
     afresh = {path for path, x in leaves.items() if _starts_afresh(stored.entries.get(path), x)}
+    afresh |= switch.fresh
     for path in {**leaves, **stored.entries}:
         entry, leaf = stored.entries.get(path), leaves.get(path)
         if not (path in fillers or path in afresh or (entry and leaf and _fits(entry, leaf))):
             raise mismatch(f"state{path}", entry, leaf)
-    with_rows = {path: x for path, x in leaves.items() if _has_rows(stored.entries[path], x)}
+    read = {path: x for path, x in leaves.items() if path not in switch.fresh}
+    with_rows = {path: x for path, x in read.items() if _has_rows(stored.entries[path], x)}
     _resizing.check_replicas(stored, with_rows)
-    rules = _resizing.merge_rules(stored, like, leaves)
+    rules = _resizing.merge_rules(stored, like, leaves) | switch.merged
 
     def rebuilt(keys: Any, value: Any) -> Any:
         path = jax.tree_util.keystr(keys)
@@ -45,7 +49,7 @@ def restored(stored: Stored, like: Tree) -> Tree:
         if path in fillers:
             return built(leaf, entry, lambda _, out: out.fill(fillers[path]), copies_rows=True)
         count = leaf.replicas if path in with_rows else None
-        if entry.per_replica and count == entry.replicas:
+        if entry.per_replica and count == entry.replicas and path not in switch.merged:
             return built(leaf, entry, functools.partial(stored.read, path), has_rows=True)
         fill = functools.partial(_resizing.read_one_replica, stored, path, rules[path], count or 1)
         return built(leaf, entry, fill, copies_rows=path in with_rows)

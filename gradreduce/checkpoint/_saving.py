@@ -32,7 +32,7 @@ class Saving:
         undeclared = {path: x for path, x in self.leaves.items() if x.placement is None}
         declared = {path: x for path, x in self.leaves.items() if x.declares_rows}
         arrays = {path: x for path, x in undeclared.items() if not x.is_number}
-        leading = {x.shape[:1] for x in (*arrays.values(), *declared.values())}
+        leading = {x.shape[:1] for x in (*arrays.values(), *declared.values()) if not x.is_by_site}
         stacked = arrays if len(leading) == 1 and () not in leading else {}
         signs = {_has_a_row_on_each_device(x) for x in stacked.values()}
         # Where the axis may belong to the model, it is kept even if its rows are equal.

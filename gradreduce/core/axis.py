@@ -1,5 +1,6 @@
 """The replica axis: its size, and collectives that move exact bytes."""
 
+import enum
 from collections.abc import Callable, Hashable
 from dataclasses import dataclass
 from typing import Any
@@ -14,8 +15,16 @@ from gradreduce.core.varying import Tree, vary_over, varying_axes
 AxisName = Hashable | tuple[Hashable, ...]
 
 
+class Replicas(enum.Enum):
+    """An empty `axis_name` from a user is a mistake, so the package has its own way to say it."""
+
+    ONE = "no axis"
+
+
 def axis_names(axis_name: AxisName) -> tuple[Hashable, ...]:
     """One name or several, as a tuple."""
+    if axis_name is Replicas.ONE:
+        return ()
     names = tuple(axis_name) if isinstance(axis_name, tuple | list) else (axis_name,)
     if not names or None in names or len(set(names)) < len(names):
         raise ValueError(
@@ -57,6 +66,11 @@ class Axis:
             f"jax.shard_map or jax.vmap, and give both the same axis_name."
         )
 
+    @classmethod
+    def over(cls, names: tuple[Hashable, ...]) -> "Axis":
+        """`bind` for any number of names. With none, there is one replica."""
+        return cls.bind(names or Replicas.ONE)
+
     @property
     def spans_devices(self) -> bool:
         """False under vmap, where all replicas lie on one device."""
@@ -77,12 +91,12 @@ class Axis:
         return self.max(x) if self.checked & varying_axes(x) else x
 
     def sum(self, x: Array) -> Array:
-        total: Array = lax.psum(self.vary(x), self.names)
+        total: Array = lax.psum(self.vary(x), self.names) if self.names else x
         return total
 
     def max(self, x: Array) -> Array:
         """The largest value. NaNs are dropped, so replace them first."""
-        largest: Array = lax.pmax(self.vary(x), self.names)
+        largest: Array = lax.pmax(self.vary(x), self.names) if self.names else x
         return largest
 
     def gather(self, x: Array) -> Array:

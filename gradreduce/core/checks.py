@@ -80,3 +80,10 @@ def refuse_sparse(tree: Any, name: str) -> None:
 
 def _shown(axis: Axis) -> str:
     return repr(axis.names[0] if len(axis.names) == 1 else axis.names)
+
+
+def check_transformation(name: str, value: object, example: str) -> None:
+    if not all(callable(getattr(value, method, None)) for method in ("init", "update")):
+        raise TypeError(
+            f"{name} must be an optax transformation, such as {example}; got {value!r}."
+        )

@@ -19,6 +19,7 @@ class Held(enum.Enum):
 class Merge(enum.Enum):
     EQUAL = "equal"  # only rows that are equal can be merged
     MEAN = "mean"  # each new replica gets the mean of the old
+    FIRST = "first"  # each new replica gets what the first of the old had
     TOTAL = "total"  # the new replicas share the sum of the old
     WINDOW = "window"  # TOTAL if the saved window holds weights, and otherwise MEAN
 
@@ -28,6 +29,7 @@ class Placement:
     held: Held
     merge: Merge = Merge.EQUAL
     is_guess: bool = False  # Any value serves, so where the saved one does not fit it is dropped.
+    by_site: bool = False  # Its leading axis has a row for each site of local steps, not replica.
 
 
 @functools.singledispatch

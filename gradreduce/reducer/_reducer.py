@@ -246,7 +246,7 @@ class DistributedGradReducer:
             plan_groups(plan, self.bucket_bytes),
             Summing(
                 axis,
-                Axis.bind(tuple(name for name in axis.names if name in slow)),
+                Axis.over(tuple(name for name in axis.names if name in slow)),
                 divisor,
                 divisor * steps if self.mean else 1,
                 self.sparse_as_dense,

@@ -169,7 +169,7 @@ class Update:
             finite = [all_finite(x) for own in outcomes for x in jax.tree.leaves(own.total)]
             # Local leaves and shards differ between devices, so the verdict must be exchanged.
             spoilt = (~jnp.all(jnp.array(finite))).astype(jnp.int32)
-            overflowed = (Axis.bind(self.overflow_axes).max(spoilt) > 0) & has_weight
+            overflowed = (Axis.over(self.overflow_axes).max(spoilt) > 0) & has_weight
             counts = ~overflowed & has_weight
         grads, compressor = [outcome.total for outcome in outcomes], dict(state.compressor)
         for position, (rule, outcome) in enumerate(zip(rules, outcomes, strict=True)):

@@ -1,6 +1,7 @@
 """Training on top of the reducer: the step, optimizers and loss scaling."""
 
 from gradreduce.training._agreement import check_agreement
+from gradreduce.training._local_steps import LocalSteps
 from gradreduce.training._loss_scale import DynamicLossScale, FixedLossScale
 from gradreduce.training._optimizer import DistributedOptimizer
 from gradreduce.training._replicas import replicate, unreplicate
@@ -11,6 +12,7 @@ __all__ = [
     "DistributedOptimizer",
     "DynamicLossScale",
     "FixedLossScale",
+    "LocalSteps",
     "TrainStep",
     "check_agreement",
     "replicate",

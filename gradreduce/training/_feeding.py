@@ -217,6 +217,27 @@ class Feeder:
         with mesh_context(None):
             return jax.tree.map(rows, tree)
 
+    def of_first_site(self, tree: PyTree, sites: Names) -> PyTree:
+        """For arrays that claim to be equal along `sites` but are not, this process's first site's.
+
+        A process with one site needs no copy. No other process is consulted.
+        """
+        mesh = self.grid.mesh
+        if all(mesh.local_mesh.shape[name] == 1 for name in sites):
+            return tree
+
+        def first(x: Array) -> Array:
+            if isinstance(x, jax.core.Tracer):
+                return x
+            firsts: dict[str, Array] = {}
+            shards = x.addressable_shards
+            sources = [firsts.setdefault(str(shard.index), shard.data) for shard in shards]
+            parts = jax.device_put(sources, [shard.device for shard in shards])
+            return jax.make_array_from_single_device_arrays(x.shape, x.sharding, parts)
+
+        with mesh_context(None):
+            return jax.tree.map(first, tree)
+
 
 def _moved(tree: PyTree, grid: ReplicaMesh) -> PyTree:
     """The same buffers as arrays on `grid`. Each leaf is stacked, or whole on every device."""

@@ -20,12 +20,14 @@ from gradreduce.sparse import sparse_value_and_grad
 from gradreduce.training._agreement import check_agreement
 from gradreduce.training._feeding import Feeder
 from gradreduce.training._layout import StoredState, plan_layout, slow_axes
-from gradreduce.training._loss_scale import first_scale
+from gradreduce.training._local_steps import Rounds
+from gradreduce.training._loss_scale import NO_SCALING, first_scale
 from gradreduce.training._mesh import Layout, mesh_context, named_in, sharding_of
 from gradreduce.training._optimizer import OptimizerState
 from gradreduce.training._partition import Frozen, first_difference, without
 from gradreduce.training._replica_step import REDUCER, Loss, Step
 from gradreduce.training._replicas import dtype_of, from_each_device, on_one_device, to_host
+from gradreduce.training._sites import plan_sites
 from gradreduce.training._state import TrainState, WindowLoss, with_reducer
 from gradreduce.training._update import Update
 
@@ -46,11 +48,12 @@ def first_state(
     loss: Loss,
     update: Update,
     reducer: DistributedGradReducer,
+    rounds: Rounds | None,
     start: Start,
     example_batch: PyTree,
     shard_optimizer: bool,
 ) -> TrainState:
-    grid, one_replica = feeder.job, functools.partial(_one_replica, loss, update)
+    grid, one_replica = feeder.job, functools.partial(_one_replica, loss, update, rounds)
     with mesh_context(None):
         shapes = jax.tree.map(lambda x: jax.ShapeDtypeStruct(np.shape(x), dtype_of(x)), start)
         given = {
@@ -64,9 +67,12 @@ def first_state(
         state: TrainState = trace(shapes._replace(opt_state=None))[1]
         leaves: Iterable[Any] = jax.tree.leaves(start)
         if feeder.spans_processes:
-            settings = {"loss_scale": update.loss_scale, "shard_optimizer": shard_optimizer}
+            settings: dict[str, Any] = {"loss_scale": update.loss_scale}
+            settings["shard_optimizer"] = shard_optimizer
+            settings["local steps"] = rounds and (rounds.options.every, rounds.sites)
             described = {name: repr(x) for name, x in settings.items()} | shapes._asdict()
             described |= {"params": None, "optimizer": state.opt_state.inner}
+            described["outer"] = state.round and state.round.outer
             described["shardings"] = {path: repr(spec) for path, spec in given.items()}
             check_agreement(shapes.params, reducer, name="params")
             check_agreement(described, name="TrainStep")
@@ -74,33 +80,31 @@ def first_state(
         if start.opt_state is not None:
             _check_opt_state(shapes.opt_state, state.opt_state.inner)
 
-        layout = plan_layout(grid, state, given, slow_axes(reducer, shapes.params), shard_optimizer)
+        slow = rounds.sites if rounds else slow_axes(reducer, shapes.params)
+        reducer = rounds.within_site if rounds else reducer
+        layout = plan_layout(grid, state, given, slow, shard_optimizer)
         like = _grads_like(feeder, loss, reducer, shapes.params, example_batch, layout)
         step = Step(loss, reducer, update, StoredState(grid, layout))
         shards = step.shards(shapes.params).with_state_for(like)
-        reducer_specs = {REDUCER + path: spec for path, spec in shards.state_specs.items()}
-        layout = dataclasses.replace(
-            layout,
-            specs=(*layout.specs, *reducer_specs.items()),
-            per_shard=frozenset(REDUCER + path for path in shards.per_shard),
-        )
+        layout, spread = plan_sites(grid, rounds, shards.recorded_in(layout, REDUCER), state)
         stored, specs = StoredState(grid, layout), dict(layout.specs)
+        # The arguments are copied to each replica, even those that will belong to a site.
+        given_as = StoredState(grid, dataclasses.replace(layout, sites=()))
         paths = [
             place + path
             for place, part in zip(_PLACES, start, strict=True)
             for path in by_path(part)
         ]
         copies = [feeder.stored(x, specs.get(path)) for path, x in zip(paths, leaves, strict=True)]
-        out_specs = stored.specs(
-            with_reducer(state._replace(layout=layout), shards.first_specs(like))
-        )
+        whole = jax.eval_shape(spread, state._replace(layout=layout))
+        out_specs = stored.specs(with_reducer(whole, shards.first_specs(like)))
 
     def init(start: Start) -> TrainState:
-        whole = Start._make(map(stored.without_replica_axis, start, _PLACES))
+        whole = Start._make(map(given_as.without_replica_axis, start, _PLACES))
         axes = stored.replica_axes(state)
         # vmap adds the replica axis, and binds it for an optimizer whose init has collectives.
         first = grid.vmap(one_replica, (None,), axes)(whole)._replace(layout=layout)
-        return with_reducer(first, shards.first_state(like))
+        return with_reducer(spread(first), shards.first_state(like))
 
     with mesh_context(grid.mesh):
         arguments = feeder.to_job(jax.tree.unflatten(jax.tree.structure(start), copies))
@@ -108,10 +112,11 @@ def first_state(
     return first
 
 
-def _one_replica(loss: Loss, update: Update, start: Start) -> TrainState:
+def _one_replica(loss: Loss, update: Update, rounds: Rounds | None, start: Start) -> TrainState:
     """The first state without the replica axis and without the reducer's part."""
     inner = update.optimizer.init(start.params) if start.opt_state is None else start.opt_state
     no_loss = WindowLoss(jnp.zeros(()), jnp.zeros(()))
+    layout = Layout(local=update.local, unsent=update.traits.frozen)
     state = TrainState(
         params=start.params,
         frozen=start.frozen,
@@ -122,9 +127,18 @@ def _one_replica(loss: Loss, update: Update, start: Start) -> TrainState:
         step=jnp.int32(0),
         weighted=None if loss.weight_fn is None else (),
         window_loss=no_loss if update.accumulates and update.traits.reads_value else None,
-        layout=Layout(local=update.local, unsent=update.traits.frozen),
+        layout=layout,
         window_start=start.model_state if update.can_undo_window else None,
     )
+    if rounds is not None:
+        own = without(start.params, update.traits.never_averaged)
+        state = state._replace(
+            loss_scale=None if update.loss_scale is NO_SCALING else state.loss_scale,
+            layout=dataclasses.replace(layout, sites=rounds.sites),
+            site_params=own,
+            site_model_state=start.model_state,
+            round=rounds.first(own, None),
+        )
 
     def strongly_typed(x: Any) -> Array:
         # A weak type would become strong in the first step, and the second would compile again.

@@ -1,5 +1,6 @@
 """Decides how a `TrainStep`'s state lies on the mesh, and checks a state against that."""
 
+import dataclasses
 import warnings
 from collections.abc import Callable, Collection
 from dataclasses import dataclass
@@ -20,12 +21,14 @@ from gradreduce.training._mesh import (
     Split,
     axes_of,
     named_in,
+    unstacked,
     without_axes,
 )
 from gradreduce.training._partition import map_by_path
-from gradreduce.training._state import TrainState
+from gradreduce.training._state import COPIES, TrainState
 
 _INNER = ".opt_state.inner"
+_OPTAX = _INNER, ".round.outer"
 
 
 @dataclass(frozen=True)
@@ -38,16 +41,18 @@ class StoredState:
     def specs(self, tree: PyTree, prefix: str = "") -> PyTree:
         """The spec of each leaf as it is stored, with its replica axis if it has one."""
 
-        def stored(split: Split) -> P:
+        def stored(path: str, split: Split) -> P:
+            if self.layout.is_per_site(path):
+                return P(self.layout.sites, *split.spec)
             return self.grid.stacked(split.spec) if split.is_stacked else split.spec
 
-        return jax.tree.map(stored, self.splits(tree, prefix))
+        return map_by_path(stored, self.splits(tree, prefix), prefix, is_leaf=None)
 
     def splits(self, tree: PyTree, prefix: str = "") -> PyTree:
         specs = dict(self.layout.specs)
 
         def split(path: str, _: Array) -> Split:
-            return Split(specs.get(path, P()), is_stacked=path not in self.layout.sharded)
+            return Split(specs.get(path, P()), self.layout.is_stacked(path))
 
         return map_by_path(split, tree, prefix, is_leaf=None)
 
@@ -62,28 +67,34 @@ class StoredState:
     def without_replica_axis(
         self, tree: PyTree, prefix: str = "", kept: Collection[str] = ()
     ) -> PyTree:
-        """Removes the replica axis from all leaves that have one, except from those in `kept`."""
-        specs, untouched = dict(self.layout.specs), self.layout.sharded.union(kept)
+        """Removes the replica axis from all leaves that have one, except from those in `kept`.
+
+        Nothing is sent, so where sites differ, each device keeps its own site's values.
+        """
         leaves = {prefix + path: x for path, x in by_path(tree).items()}
-        stacked = {path: x for path, x in leaves.items() if path not in untouched}
-        rows = self.grid.first_rows(stacked, {path: specs.get(path, P()) for path in stacked})
+        stacked = {x: leaves[x] for x in leaves if self.layout.is_stacked(x) and x not in kept}
+        rows, specs, all_specs = {}, dict(self.layout.specs), by_path(self.specs(tree, prefix))
+        if stacked:
+            stored = {path: all_specs[path.removeprefix(prefix)] for path in stacked}
+            own = {path: specs.get(path, P()) for path in stacked}
+            rows = self.grid.shard_map(unstacked, (stored,), own)(stacked)
         return map_by_path(lambda path, x: rows.get(path, x), tree, prefix, is_leaf=None)
 
     def replica_axes(self, state: TrainState) -> PyTree:
         """The `out_axes` with which vmap gives a state its replica axis."""
-        if not self.layout.sharded:
+        sharded, is_per_site = self.layout.sharded, self.layout.is_per_site
+        if not sharded and not self.layout.sites:
             return 0
-        return map_by_path(lambda path, _: None if path in self.layout.sharded else 0, state)
+        return map_by_path(lambda x, _: None if x in sharded or is_per_site(x) else 0, state)
 
-    def with_replica_axis(self, state: TrainState) -> TrainState:
+    def with_replica_axis(self, tree: PyTree, prefix: str = "") -> PyTree:
         """Gives each replica a copy of each leaf that is not sharded."""
 
         def stacked(path: str, x: Array) -> Array:
             count = () if path in self.layout.sharded else (self.grid.replicas,)
             return jnp.broadcast_to(x, (*count, *x.shape))
 
-        stored: TrainState = map_by_path(stacked, state, is_leaf=None)
-        return stored
+        return map_by_path(stacked, tree, prefix, is_leaf=None)
 
     def exporter(self, tree: PyTree, prefix: str) -> Callable[[PyTree], PyTree]:
         """The program that copies part of a state into global arrays, split as they were given."""
@@ -103,13 +114,15 @@ class StoredState:
 
     def check(self, state: TrainState) -> None:
         """Refuses a leaf that lacks its replica axis, or has one that it should not have."""
-        ranks, rows = dict(self.layout.ranks), self.grid.replicas
+        ranks, sites = dict(self.layout.ranks), self.grid.size(self.layout.sites)
         for path, x in by_path(state).items():
-            shape, is_stacked = jnp.shape(x), path not in self.layout.sharded
+            shape, is_stacked = jnp.shape(x), self.layout.is_stacked(path)
+            is_per_site = self.layout.is_per_site(path)
+            rows, kind = (sites, "sites") if is_per_site else (self.grid.replicas, "replicas")
             has_rows = not is_stacked or shape[:1] == (rows,)
             if not has_rows or ranks.get(path, len(shape) - is_stacked) != len(shape) - is_stacked:
                 stored = (
-                    f"with a leading axis for its {rows} replicas"
+                    f"with a leading axis for its {rows} {kind}"
                     if is_stacked
                     else "split over the replicas, with no replica axis"
                 )
@@ -137,15 +150,17 @@ def plan_layout(
     """
     assert state.layout is not None
     local, fast = state.layout.local, tuple(name for name in grid.names if name not in slow)
-    if state.window_start is not None:
-        model_state = {x: spec for x, spec in given.items() if x.startswith(".model_state")}
-        given = given | {
-            x.replace("model_state", "window_start", 1): model_state[x] for x in model_state
-        }
+    leaves = by_path(state)
+    given = given | {
+        copy: spec
+        for field, original in COPIES.items()
+        for path, spec in given.items()
+        if path.startswith(original) and (copy := field + path.removeprefix(original)) in leaves
+    }
     if crossing := [path for path, spec in given.items() if set(named_in(spec)) & set(slow)]:
         warnings.warn(
             f"{crossing[0][1:]} is split over {slow}, where gathering it would send more than "
-            f"compression saves. So each position along compress_over keeps a copy of its own. "
+            f"compression or local steps save. So each site keeps a copy of its own. "
             f"Split it over other axes only.",
             stacklevel=4,
         )
@@ -155,7 +170,9 @@ def plan_layout(
             f"Give the reducer a faster axis too, or split the parameters over one.",
             stacklevel=4,
         )
-    exported = given | _optimizer_specs(state, given)
+    params_specs = {x.removeprefix(".params"): given[x] for x in given if x.startswith(".params")}
+    inner_specs = follow_parameters(state.params, state.opt_state.inner, params_specs)
+    exported = given | {_INNER + path: spec for path, spec in inner_specs.items()}
     specs = {path: without_axes(spec, slow) for path, spec in exported.items()}
     shared_out = _shared_out_state(grid, state, specs, fast) if shard_optimizer and fast else {}
     specs = {path: spec for path, spec in (specs | shared_out).items() if named_in(spec)}
@@ -166,12 +183,11 @@ def plan_layout(
             f"it is split over {grid.names}. Split it over other axes only."
         )
     # An optimizer may start a leaf of its state as a scalar, and give it a shape later.
-    ranks = {path: x.ndim for path, x in by_path(state).items() if x.ndim or _INNER not in path}
-    return Layout(
+    ranks = {path: x.ndim for path, x in leaves.items() if x.ndim or not path.startswith(_OPTAX)}
+    return dataclasses.replace(
+        state.layout,
         specs=tuple(specs.items()),
         sharded=sharded,
-        local=local,
-        unsent=state.layout.unsent,
         shares_optimizer=bool(shared_out.keys() & sharded),
         ranks=tuple(ranks.items()),
         exported_specs=tuple((dict.fromkeys(specs, P()) | exported).items()),
@@ -194,37 +210,40 @@ def shared_out(grid: ReplicaMesh, shape: tuple[int, ...], spec: P, axes: Names) 
     return P(*entries)
 
 
-def _owners(state: TrainState) -> dict[str, str]:
-    """For each leaf of the optimizer's state that belongs to a parameter, that parameter's path.
+def follow_parameters(params: PyTree, opt_state: PyTree, specs: Specs) -> Specs:
+    """Splits each leaf of an optimizer's state as `specs` splits its parameter."""
+    leaves, owners = by_path(opt_state), by_path(params)
+    return {
+        path: P(*[None] * (leaves[path].ndim - owners[owner].ndim), *specs[owner])
+        for path, owner in _owners(params, opt_state).items()
+        if owner in specs
+    }
+
+
+def _owners(params: PyTree, opt_state: PyTree) -> dict[str, str]:
+    """For each leaf of an optimizer's state that belongs to a parameter, that parameter's path.
 
     Such a leaf's path and shape end as the parameter's do, as Adam's moments' do. This only
     decides where it is stored, so a false match costs traffic and changes no result.
     """
-    shapes = {path: x.shape for path, x in by_path(state.params).items()}
+    shapes = {path: x.shape for path, x in by_path(params).items()}
     # optax.lookahead keeps state for the fast parameters only.
     endings = {path.replace(".fast", "", 1): path for path in shapes} | {x: x for x in shapes}
     owners: dict[str, str] = {}
-    for path, x in by_path(state.opt_state.inner).items():
+    for path, x in by_path(opt_state).items():
         for owner in (endings[path[i:]] for i in range(len(path) + 1) if path[i:] in endings):
             shape = shapes[owner]
             if x.shape[x.ndim - len(shape) :] == shape and (shape or not x.shape):
-                owners.setdefault(_INNER + path, f".params{owner}")
+                owners.setdefault(path, owner)
     return owners
-
-
-def _optimizer_specs(state: TrainState, specs: Specs) -> Specs:
-    leaves = by_path(state)
-    return {
-        path: P(*[None] * (leaves[path].ndim - leaves[owner].ndim), *specs[owner])
-        for path, owner in _owners(state).items()
-        if owner in specs
-    }
 
 
 def _shared_out_state(grid: ReplicaMesh, state: TrainState, specs: Specs, axes: Names) -> Specs:
     """The specs of the optimizer's state, where each replica is to hold only its share."""
     assert state.layout is not None
-    leaves, owners, found = by_path(state), _owners(state), {}
+    pairs = _owners(state.params, state.opt_state.inner).items()
+    owners = {_INNER + path: f".params{owner}" for path, owner in pairs}
+    leaves, found = by_path(state), {}
     for path, x in leaves.items():
         is_float = jnp.issubdtype(x.dtype, jnp.inexact)
         is_shared = path.startswith(_INNER) and path not in state.layout.local

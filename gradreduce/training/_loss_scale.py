@@ -65,6 +65,7 @@ class DynamicLossScale:
 
 
 LossScale = FixedLossScale | DynamicLossScale
+NO_SCALING = FixedLossScale(1)  # It only skips steps whose gradient is not finite.
 
 
 def as_loss_scale(option: Any) -> LossScale | None:

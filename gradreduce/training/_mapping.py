@@ -52,7 +52,7 @@ def map_replicas(
     is_stacked, paths = [x.is_stacked for x in flat_splits], list(by_path(traced.shapes[0]))
 
     reduced: dict[int, PerLayer] = {}
-    if manual:
+    if manual is not None:
         results = _by_shard_map(grid, jaxpr, leaves, is_stacked, manual)
     else:
         if per_layer:
@@ -67,8 +67,8 @@ def map_replicas(
     return first, second, frozenset(paths[i] for i in reduced)
 
 
-def _manual_axes(grid: ReplicaMesh, traced: Traced, splits: Sequence[Split]) -> Names:
-    """The axes to map with shard_map. With none, the replicas are mapped with vmap."""
+def _manual_axes(grid: ReplicaMesh, traced: Traced, splits: Sequence[Split]) -> Names | None:
+    """The axes to map with shard_map, or None if the replicas are to be mapped with vmap."""
     everything: Names = grid.mesh.axis_names
     if traced.is_manual:
         return everything
@@ -76,10 +76,10 @@ def _manual_axes(grid: ReplicaMesh, traced: Traced, splits: Sequence[Split]) -> 
     # Under vmap the compiler gathers each layer as it is needed.
     whole = [split for split in splits if not split.is_stacked]
     is_sharded = any(grid.is_sharded(split.spec) for split in whole)
-    if is_sharded or any(split.is_hidden for split in whole):
+    if grid.names and (is_sharded or any(split.is_hidden for split in whole)):
         sizes = {name: grid.mesh.shape[name] for name in grid.names}
         if (obstacle := obstacle_to_vmap(traced.jaxpr, sizes)) is None:
-            return ()
+            return None
         if is_sharded and grid.replicas > 1:
             warnings.warn(
                 f"jax.vmap cannot run {obstacle}, so each device gathers all weights that are "

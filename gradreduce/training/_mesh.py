@@ -1,6 +1,7 @@
 """A mesh whose axes are divided into the replicas' and the model's, and how arrays lie on it."""
 
 import contextlib
+import dataclasses
 import math
 from collections.abc import Callable, Collection, Hashable, Iterable, Iterator
 from dataclasses import dataclass
@@ -18,6 +19,9 @@ from gradreduce.core.paths import PyTree, by_path
 Names = tuple[Hashable, ...]
 Specs = dict[str, P]  # By path. A leaf that is left out is whole on every device.
 
+# Under local steps, each site has its own version of these parts of a state.
+_PER_SITE = (".opt_state.inner", ".loss_scale", ".window_", ".site_", ".round")
+
 
 @jax.tree_util.register_static
 @dataclass(frozen=True)
@@ -25,7 +29,8 @@ class Layout:
     """How a state's leaves are stored. It is static, so it is known while tracing.
 
     A leaf is *stacked*, with a leading axis that has one row for each replica, unless it is in
-    `sharded`. Leaves are named by their paths in the state.
+    `sharded`. Under local steps, the leading axis of what belongs to a site has one row for each
+    site instead, even if the leaf is sharded. Leaves are named by their paths in the state.
 
     Attributes:
         specs: How each split leaf is split, not counting the replica axis.
@@ -36,6 +41,7 @@ class Layout:
         shares_optimizer: Whether each replica updates only its part of each parameter.
         ranks: The number of dimensions of each leaf, not counting the replica axis.
         exported_specs: How leaves are split when they are handed back to the user.
+        sites: The axes that span the sites, under local steps.
     """
 
     specs: tuple[tuple[str, P], ...] = ()
@@ -46,10 +52,22 @@ class Layout:
     shares_optimizer: bool = False
     ranks: tuple[tuple[str, int], ...] = ()
     exported_specs: tuple[tuple[str, P], ...] = ()
+    sites: Names = ()
+
+    def is_per_site(self, path: str) -> bool:
+        return bool(self.sites) and path.startswith(_PER_SITE) and path not in self.local
+
+    def is_stacked(self, path: str) -> bool:
+        return path not in self.sharded or self.is_per_site(path)
 
     def specs_under(self, prefix: str) -> Specs:
         """The specs of the leaves below `prefix`, by their paths from there."""
         return {path.removeprefix(prefix): x for path, x in self.specs if path.startswith(prefix)}
+
+    def with_specs(self, prefix: str, specs: Specs) -> "Layout":
+        """Adds the specs of leaves below `prefix`."""
+        added = ((prefix + path, spec) for path, spec in specs.items() if named_in(spec))
+        return dataclasses.replace(self, specs=(*self.specs, *added))
 
 
 @dataclass(frozen=True)
@@ -136,10 +154,15 @@ def mesh_context(mesh: Mesh | AbstractMesh | None) -> Iterator[None]:
 
 @dataclass(frozen=True)
 class ReplicaMesh:
-    """A mesh whose axes `names` span the replicas. The others are the model's."""
+    """A mesh whose axes `names` span the replicas. The others are the model's.
+
+    Under local steps it may be seen from within one site. A surrounding `shard_map` has then made
+    the axes `sites` manual, and `names` are those of the site's own replicas, if it has several.
+    """
 
     mesh: Any  # a Mesh, or under the user's jit an AbstractMesh
     names: Names
+    sites: Names = ()
 
     def __post_init__(self) -> None:
         if not set(self.names) <= set(self.mesh.axis_names):
@@ -153,8 +176,13 @@ class ReplicaMesh:
         return self.size(self.names)
 
     @property
+    def reducer_names(self) -> Names:
+        """The axes that span the replicas of all sites."""
+        return *self.sites, *self.names
+
+    @property
     def model_names(self) -> Names:
-        return tuple(name for name in self.mesh.axis_names if name not in self.names)
+        return tuple(name for name in self.mesh.axis_names if name not in self.reducer_names)
 
     def size(self, names: Iterable[Hashable]) -> int:
         return math.prod(self.mesh.shape[name] for name in names)
@@ -203,12 +231,15 @@ class ReplicaMesh:
 
         It is unchecked, as pmap is, so that a user's code means the same in both.
         """
+        names = set(self.mesh.axis_names if manual is None else manual) - set(self.sites)
+        if not names:
+            return function
         return jax.shard_map(
             function,
-            mesh=with_manual_axes(self.mesh, ()),
+            mesh=with_manual_axes(self.mesh, self.sites),
             in_specs=in_specs,
             out_specs=out_specs,
-            axis_names=set(manual or self.mesh.axis_names),
+            axis_names=names,
             check_vma=False,
         )
 

@@ -7,16 +7,32 @@ import jax
 import jax.numpy as jnp
 import optax
 
-from gradreduce.core.axis import Axis
+from gradreduce.core.axis import Axis, axis_names
+from gradreduce.core.checks import check_transformation
 from gradreduce.core.paths import PyTree
-from gradreduce.core.placement import declare
+from gradreduce.core.placement import Held, Placement, declare
 from gradreduce.core.row_tensor import cleared, densify, is_rows
 from gradreduce.core.varying import cond_or_idle, sharded_like
-from gradreduce.reducer import DistributedGradReducer, ReducerState, reduce_window
+from gradreduce.reducer import DistributedGradReducer, ReducerState, reduce_window, starts_window
 from gradreduce.sparse import RowwiseTransformation
 from gradreduce.training._gradient import refuse_overwritten, refuse_reduced
-from gradreduce.training._partition import without
-from gradreduce.training._traits import Traits, given_traits, run_optimizer, stepped_part
+from gradreduce.training._local_steps import (
+    LocalSteps,
+    Round,
+    Rounds,
+    declare_own,
+    declare_round,
+    difference,
+    widened,
+)
+from gradreduce.training._partition import partition, with_leaves, without
+from gradreduce.training._traits import (
+    Traits,
+    given_traits,
+    local_keys,
+    run_optimizer,
+    stepped_part,
+)
 
 # As the extra argument `grad`, stands for the reduced gradient.
 REDUCED = object()
@@ -31,12 +47,30 @@ class OptimizerState(NamedTuple):
 declare.register(OptimizerState, lambda state: OptimizerState(declare(state.reducer), None))
 
 
+class LocalStepsState(NamedTuple):
+    """All of it may differ between replicas."""
+
+    reducer: ReducerState  # of the exchange within a site
+    inner: optax.OptState
+    shared: PyTree  # the parameters as of the last round's end, without local ones
+    round: Round
+
+
+@declare.register
+def _declare(state: LocalStepsState) -> PyTree:
+    shared = jax.tree.map(lambda _: Placement(Held.REPLICATED), state.shared)
+    return LocalStepsState(
+        declare(state.reducer), declare_own(state.inner), shared, declare_round(state.round)
+    )
+
+
 class _DistributedTransformation(optax.GradientTransformationExtraArgs):  # type: ignore[misc]
     """Lets the plainest case of reducing twice be refused before anything is traced."""
 
 
 def DistributedOptimizer(
-    optimizer: optax.GradientTransformation, reducer: DistributedGradReducer | None = None
+    optimizer: optax.GradientTransformation | LocalSteps,
+    reducer: DistributedGradReducer | None = None,
 ) -> optax.GradientTransformationExtraArgs:
     """An optax transformation that reduces gradients, then runs `optimizer` once a window.
 
@@ -56,7 +90,9 @@ def DistributedOptimizer(
     [-1.0, -1.0]
     """
     chosen = DistributedGradReducer() if reducer is None else reducer
-    check_parts(optimizer, chosen)
+    optimizer, rounds = checked_parts(optimizer, chosen)
+    if rounds is not None:
+        return _with_local_steps(rounds)
 
     def init(params: PyTree) -> OptimizerState:
         inner = optimizer.init(params)
@@ -70,34 +106,118 @@ def DistributedOptimizer(
         weight: Any = None,
         **extra: Any,
     ) -> tuple[optax.Updates, OptimizerState]:
-        grads, axis = stepped_part(grads, state.inner), Axis.bind(chosen.axis_name)
-        # Not in init, which does not know the keywords that the optimizer needs.
-        traits = given_traits(optimizer, chosen, grads, state.inner, params, extra)
-        refuse_overwritten(grads, traits.frozen)
-        refuse_reduced(without(grads, traits.frozen | traits.local), axis)
-        if chosen.accumulation_steps > 1:
-            grads = densify(grads)  # init saw the parameters, so the buffers are dense
-        sent = without(grads, unsent(traits, state.reducer))
-        window = reduce_window(chosen, sent, state.reducer, weight)
-        reduced = with_zeros(window.grads, grads)
-        updates, inner = optimize(optimizer, window.counts, reduced, state.inner, params, extra)
-        return updates, OptimizerState(window.state, inner)
+        traits = _checked_traits(optimizer, chosen, grads, state.inner, params, extra)
+        return _reduce_and_optimize(optimizer, chosen, traits, grads, state, params, weight, extra)
 
     return _DistributedTransformation(init, update)
 
 
-def check_parts(optimizer: object, reducer: object) -> None:
-    if not all(callable(getattr(optimizer, name, None)) for name in ("init", "update")):
-        raise TypeError(
-            f"optimizer must be an optax transformation, such as optax.adam(1e-3); "
-            f"got {optimizer!r}."
+def _with_local_steps(rounds: Rounds) -> _DistributedTransformation:
+    optimizer, reducer, within_site = rounds.options.optimizer, rounds.reducer, rounds.within_site
+    names = axis_names(reducer.axis_name)
+
+    def init(params: PyTree) -> LocalStepsState:
+        inner, trained = optimizer.init(params), partition(params)[0]
+        shared = jax.tree.map(jnp.array, without(trained, local_keys(reducer, trained)))
+        round = rounds.first(shared, rounds.between_sites(names).init(widened(shared)))
+        return LocalStepsState(within_site.init(stepped_part(params, inner)), inner, shared, round)
+
+    def update(
+        grads: PyTree,
+        state: LocalStepsState,
+        params: PyTree = None,
+        *,
+        weight: Any = None,
+        **extra: Any,
+    ) -> tuple[optax.Updates, LocalStepsState]:
+        if params is None:
+            raise ValueError("LocalSteps needs the parameters: update(grads, state, params).")
+        traits = _checked_traits(optimizer, reducer, grads, state.inner, params, extra)
+        rounds.check_momentum(traits.adam_b1)
+        site = OptimizerState(state.reducer, state.inner)
+        # A NaN in a site's moments would never go away, so sites skip such gradients.
+        updates, site = _reduce_and_optimize(
+            optimizer, within_site, traits, grads, site, params, weight, extra, skip_overflow=True
         )
-    if isinstance(optimizer, _DistributedTransformation):
+        updates = densify(updates)  # The end of a round moves every row.
+        earlier = 0 if state.reducer.weight is None else state.reducer.weight
+        total = jnp.asarray(earlier + (1 if weight is None else weight))
+        total = Axis.over(rounds.fast_axes).sum(total)
+        round = rounds.after_batch(state.round, starts_window(site.reducer), total)
+        axis, before = Axis.bind(names), with_leaves(state.shared, params)
+        steps = widened(with_leaves(state.shared, updates))
+
+        def exchange(own: ReducerState, change: PyTree, weight: Any) -> Any:
+            sent = without(change, traits.unmoved - own.compressor.keys())
+            own, mean, flags = rounds.exchange(names, own, sent, weight)
+            return own, with_zeros(mean, change), flags
+
+        def end() -> PyTree:
+            own = optax.apply_updates(before, steps)
+            ended = rounds.end(round, (state.shared, None), (own, None), exchange)
+            shared = with_leaves(state.shared, without(ended.params, traits.unmoved))
+            to_shared = jax.tree.map(difference, shared, before)
+            return jax.tree.map(axis.vary, (to_shared, shared, ended.round))
+
+        steps, shared, round = cond_or_idle(
+            round.steps >= rounds.options.every, end, lambda _: (steps, state.shared, round)
+        )
+        return with_leaves(updates, steps), LocalStepsState(*site, shared, round)
+
+    return _DistributedTransformation(init, update)
+
+
+def _checked_traits(
+    optimizer: optax.GradientTransformation,
+    reducer: DistributedGradReducer,
+    grads: PyTree,
+    state: optax.OptState,
+    params: PyTree,
+    extra: dict[str, Any],
+) -> Traits:
+    """It runs in `update`, because `init` does not know the keywords that the optimizer needs."""
+    grads, axis = stepped_part(grads, state), Axis.bind(reducer.axis_name)
+    traits = given_traits(optimizer, reducer, grads, state, params, extra)
+    refuse_overwritten(grads, traits.frozen)
+    refuse_reduced(without(grads, traits.frozen | traits.local), axis)
+    return traits
+
+
+def _reduce_and_optimize(
+    optimizer: optax.GradientTransformation,
+    reducer: DistributedGradReducer,
+    traits: Traits,
+    grads: PyTree,
+    state: OptimizerState,
+    params: PyTree,
+    weight: Any,
+    extra: dict[str, Any],
+    skip_overflow: bool = False,
+) -> tuple[optax.Updates, OptimizerState]:
+    grads = stepped_part(grads, state.inner)
+    if reducer.accumulation_steps > 1:
+        grads = densify(grads)  # init saw the parameters, so the buffers are dense
+    sent = without(grads, unsent(traits, state.reducer))
+    window = reduce_window(reducer, sent, state.reducer, weight, skip_overflow=skip_overflow)
+    reduced = with_zeros(window.grads, grads)
+    updates, inner = optimize(optimizer, window.counts, reduced, state.inner, params, extra)
+    return updates, OptimizerState(window.state, inner)
+
+
+def checked_parts(
+    optimizer: optax.GradientTransformation | LocalSteps, reducer: DistributedGradReducer
+) -> tuple[optax.GradientTransformation, Rounds | None]:
+    """The optimizer of each step, and its rounds if it takes local steps."""
+    local = optimizer if isinstance(optimizer, LocalSteps) else None
+    optimizer = local.optimizer if local else optimizer
+    check_transformation("optimizer", optimizer, "optax.adam(1e-3)")
+    if any(isinstance(x, _DistributedTransformation) for x in (optimizer, local and local.outer)):
         raise TypeError(
             "This optimizer is already a DistributedOptimizer, so gradients would be reduced "
             "twice. Pass the plain optimizer and the reducer."
         )
     check_reducer(reducer)
+    return optimizer, Rounds(local, reducer) if local else None
 
 
 def check_reducer(reducer: object) -> None:

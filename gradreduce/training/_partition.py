@@ -10,7 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from gradreduce.core.axis import Axis
+from gradreduce.core.axis import Axis, Replicas
 from gradreduce.core.paths import PyTree, by_path, shown
 from gradreduce.core.row_tensor import is_rows
 from gradreduce.reducer import DistributedGradReducer
@@ -41,6 +41,21 @@ def map_by_path(
 
 def without(tree: PyTree, paths: Collection[str]) -> PyTree:
     return map_by_path(lambda path, x: None if path in paths else x, tree)
+
+
+def with_leaves(tree: PyTree, leaves: PyTree) -> PyTree:
+    """`tree`, with each leaf that `leaves` has at the same path. It undoes `without`."""
+    given = by_path(leaves, is_rows)
+    return map_by_path(lambda path, x: given.get(path, x), tree)
+
+
+def select(condition: Array, new: PyTree, old: PyTree) -> PyTree:
+    """`jnp.where` for each leaf, in the dtypes of `old`."""
+
+    def chosen(new: Array, old: Array) -> Array:
+        return jnp.where(condition, new if new.dtype == old.dtype else new.astype(old.dtype), old)
+
+    return jax.tree.map(chosen, new, old)
 
 
 def partition(model: PyTree) -> tuple[PyTree, Frozen]:
@@ -175,7 +190,7 @@ def average(tree: PyTree, weight: Any, axis: Axis) -> PyTree:
     def only(kind: Any) -> list[Any]:
         return [x if jnp.issubdtype(x.dtype, kind) else None for x in leaves]
 
-    reducer = DistributedGradReducer(axis.names)
+    reducer = DistributedGradReducer(axis.names or Replicas.ONE)
     floats, integers = reducer(only(jnp.inexact), weight), reducer(only(jnp.integer))
     return jax.tree.unflatten(
         structure,

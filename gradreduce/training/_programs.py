@@ -4,7 +4,7 @@ import dataclasses
 import functools
 import operator
 from collections.abc import Callable, Hashable
-from typing import Any
+from typing import Any, Literal
 
 import jax
 from jax import Array
@@ -17,14 +17,18 @@ from gradreduce.reducer import DistributedGradReducer
 from gradreduce.training._evaluate import batch_sums
 from gradreduce.training._feeding import Feeder
 from gradreduce.training._layout import StoredState, slow_axes
-from gradreduce.training._mesh import Layout, Split, mesh_context
-from gradreduce.training._partition import Frozen, map_by_path
+from gradreduce.training._local_steps import Rounds
+from gradreduce.training._mesh import Layout, Names, Split, mesh_context
+from gradreduce.training._partition import Frozen, map_by_path, with_leaves, without
 from gradreduce.training._replica_step import Loss, Step
 from gradreduce.training._replicas import from_host, stacked_rows, unreplicate
+from gradreduce.training._sites import SiteSteps
 from gradreduce.training._state import TrainState
 from gradreduce.training._update import Update
 
 _MOST_FUNCTIONS_TO_EVALUATE = 8
+
+Function = Literal["__call__", "flush"] | Callable[..., PyTree]
 
 
 class Programs:
@@ -36,36 +40,41 @@ class Programs:
         feeder: Feeder,
         loss: Loss,
         reducer: DistributedGradReducer,
+        rounds: Rounds | None,
         update_for: Callable[[PyTree], Update],
     ) -> None:
         held = StoredState(feeder.grid, state.layout or Layout())
+        _check_sites(held.layout, rounds)
         held.check(state)
         # Another step may have made the state, so what is local follows from this one's optimizer.
         params = held.shapes(state.params, ".params")
         update = update_for(params)
         layout = dataclasses.replace(held.layout, local=update.local)
-        self.slow_axes = slow_axes(reducer, params)
+        self.slow_axes = layout.sites or slow_axes(reducer, params)
         self._feeder, self._stored = feeder, StoredState(feeder.job, layout)
-        self._step = Step(loss, reducer, update, self._stored)
+        self._step: Step | SiteSteps = Step(loss, reducer, update, self._stored)
+        if rounds is not None:
+            _check_averaged(state, update)
+            self._step = SiteSteps(loss, rounds, update, self._stored)
         self._shardings = list(map(held.grid.sharding, jax.tree.leaves(held.specs(state))))
-        self._sharded = [i for i, path in enumerate(by_path(state)) if path in layout.sharded]
+        self._sharded = [i for i, path in enumerate(by_path(state)) if not layout.is_stacked(path)]
         self._compiled: dict[tuple[Hashable, ...], Any] = {}
 
     def run(
         self,
-        function: Callable[..., PyTree],
+        function: Function,
         state: TrainState,
         batch: PyTree,
         shared: Frozen | None,
     ) -> PyTree:
-        """Runs `Step.__call__` or `Step.flush`, or else adds up the values of a user's function."""
+        """Runs the step's method of that name, or else adds up the values of a user's function."""
         program = self._program(function, state, batch, shared)
         with mesh_context(self._stored.grid.mesh):
             results = program(*self._feeder.to_job((self._placed(state), batch, shared)))
         return self._feeder.from_job(results)
 
     def lower(self, state: TrainState, batch: PyTree, shared: Frozen) -> jax.stages.Lowered:
-        program = self._program(Step.__call__, state, batch, shared)
+        program = self._program("__call__", state, batch, shared)
         arguments = self._feeder.to_job((self._placed(state), batch, shared))
         with mesh_context(self._stored.grid.mesh):
             lowered: jax.stages.Lowered = program.lower(*arguments)
@@ -80,6 +89,9 @@ class Programs:
                 self._compiled[field,] = self._stored.exporter(tree, prefix)
             with mesh_context(self._stored.grid.mesh):
                 tree = self._compiled[field,](part(self._placed(state)))
+            if layout.is_per_site(prefix):
+                local = {x.removeprefix(prefix) for x in layout.local}
+                tree = with_leaves(tree, self.of_first_site(without(tree, local)))
 
         def copy(path: str, x: Array) -> Array:
             if path in layout.local and path not in dict(layout.specs):
@@ -88,6 +100,11 @@ class Programs:
 
         with mesh_context(None):
             return map_by_path(copy, tree, prefix)
+
+    def of_first_site(self, tree: PyTree) -> PyTree:
+        """Gives all of this process's devices the values that its first site holds."""
+        sites = self._stored.layout.sites
+        return self._feeder.of_first_site(tree, sites) if sites else tree
 
     def handed_over(self, state: TrainState) -> TrainState:
         """Tells `gr.unreplicate` which leaves of a new state have no replica axis."""
@@ -98,7 +115,7 @@ class Programs:
 
     def _program(
         self,
-        function: Callable[..., PyTree],
+        function: Function,
         state: TrainState,
         batch: PyTree,
         shared: Frozen | None,
@@ -107,14 +124,18 @@ class Programs:
         flat, structure = jax.tree.flatten(splits)
         if (key := (function, structure, *flat)) in self._compiled:
             return self._compiled[key]
-        stored, methods = self._stored, (Step.__call__, Step.flush)
-        if function in methods:
-            each = P(stored.grid.names)
-            specs = stored.specs(state) if stored.layout.specs else each, each, P()
-            program = stored.grid.jit(functools.partial(function, self._step, splits), specs, True)
+        stored = self._stored
+        if isinstance(function, str):
+            each, is_uniform = (
+                P(stored.grid.names),
+                not (stored.layout.specs or stored.layout.sites),
+            )
+            specs = each if is_uniform else stored.specs(state), each, P()
+            method = functools.partial(getattr(self._step, function), splits)
+            program = stored.grid.jit(method, specs, donates=True)
         else:
             # The programs of functions that are made anew for each call must not pile up.
-            others = [x for x in self._compiled if callable(x[0]) and x[0] not in methods]
+            others = [x for x in self._compiled if callable(x[0])]
             for stale in others[:-_MOST_FUNCTIONS_TO_EVALUATE]:
                 del self._compiled[stale]
             program = stored.grid.jit(functools.partial(batch_sums, function, stored, splits), P())
@@ -134,3 +155,24 @@ class Programs:
 
         moved: TrainState = jax.tree.unflatten(structure, map(placed, leaves, self._shardings))
         return moved
+
+
+def _check_sites(layout: Layout, rounds: Rounds | None) -> None:
+    def described(sites: Names) -> str:
+        return f"local steps over {sites}" if sites else "synchronous steps"
+
+    if layout.sites != (sites := rounds.sites if rounds else ()):
+        raise ValueError(
+            f"This state was made for {described(layout.sites)}, but this step takes "
+            f"{described(sites)}. To go on from it, save it with gr.save_checkpoint, and restore "
+            f"it into this step's init(params)."
+        )
+
+
+def _check_averaged(state: TrainState, update: Update) -> None:
+    trained = by_path(without(state.params, update.traits.never_averaged))
+    if differing := trained.keys() ^ by_path(state.site_params).keys():
+        raise ValueError(
+            f"This step and the one that made this state disagree on whether params"
+            f"{min(differing)} is frozen or local. Make a new state with step.init(params)."
+        )

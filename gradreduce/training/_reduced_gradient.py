@@ -146,7 +146,7 @@ class ReducedGradient:
 
         The weight goes in before the backward pass, so this holds for a loss with collectives too.
         """
-        axis, weight = Axis.bind(self.grid.names), None
+        axis, weight = Axis.over(self.grid.names), None
         factor: Array | float = 1.0 if scale is None else scale
         if self.weight_fn is not None:
             own = _checked_weight(self.weight_fn(inputs.batch), inputs.params)
@@ -241,7 +241,7 @@ class ReducedGradient:
         return {path: early[path].astype(dtype) for path, dtype in dtypes.items()}
 
     def _mean(self, x: Array) -> Array:
-        return (Axis.bind(self.grid.names).sum(widen(x)) / self.grid.replicas).astype(x.dtype)
+        return (Axis.over(self.grid.names).sum(widen(x)) / self.grid.replicas).astype(x.dtype)
 
     def _mean_of_product(self, product: JaxprEqn, operands: list[Array]) -> Array:
         """One product over all replicas' examples, which the compiler splits as under plain jit."""
@@ -267,7 +267,7 @@ class ReducedGradient:
         self, reducer: DistributedGradReducer, params: PyTree, path: str, x: Array
     ) -> Array:
         # This runs under vmap, where a gather sends nothing: it gives back the stacked array.
-        stacked = self.grid.by_replica(Axis.bind(self.grid.names).gather(x))
+        stacked = self.grid.by_replica(Axis.over(self.grid.names).gather(x))
         reduced: Array = reduce_like(self.grid, reducer, stacked, by_path(params)[path])
         return reduced
 
@@ -283,7 +283,7 @@ class ReducedGradient:
         """Reduces the stacked gradients, and averages the losses and the model state."""
 
         def on_shards(state: Any, grads: PyTree, others: PyTree, **options: Any) -> PyTree:
-            axis, (loss, model_state, weight) = Axis.bind(self.grid.names), others
+            axis, (loss, model_state, weight) = Axis.over(self.grid.names), others
             own, reducers_weight = None, None
             if weight is not None:
                 own, (grads, reducers_weight) = weight.own, self._unweighted(grads, weight)

@@ -10,7 +10,7 @@ import jax.numpy as jnp
 from jax import Array
 from jax.sharding import PartitionSpec as P
 
-from gradreduce.core.axis import Axis
+from gradreduce.core.axis import Axis, AxisName
 from gradreduce.core.paths import PyTree, by_path
 from gradreduce.reducer import DistributedGradReducer
 from gradreduce.sparse import Rows
@@ -49,9 +49,10 @@ class Loss:
     has_aux: bool
     weight_fn: Callable[[PyTree], Any] | None
     rows: Rows | None
+    axis_name: AxisName  # of all replicas, each of which gets random keys of its own
 
-    def __call__(self, axis_name: Any, inputs: Inputs) -> LossOutputs:
-        axis, (state, shared) = Axis.bind(axis_name), inputs.others
+    def __call__(self, inputs: Inputs) -> LossOutputs:
+        axis, (state, shared) = Axis.bind(self.axis_name), inputs.others
         keywords, parts = {}, ["loss"]
         if state.key is not None:
             step_key = jax.random.fold_in(state.key, state.step)
@@ -109,13 +110,12 @@ class Step:
             axes = tuple(x for x in grid.names if x not in slow_axes(self.reducer, params))
             for path, x in by_path(without(params, local)).items():
                 specs[path] = shared_out(grid, x.shape, specs.get(path, P()), axes)
-        per_shard = frozenset(path.removeprefix(REDUCER) for path in layout.per_shard)
-        return Shards(grid, self.reducer, specs, local, layout.specs_under(REDUCER), per_shard)
+        return Shards(grid, self.reducer, specs, local).with_state_in(layout, REDUCER)
 
     def _gradient(self, state: TrainState) -> ReducedGradient:
         return ReducedGradient(
             self.shards(self.stored.shapes(state.params, ".params")),
-            functools.partial(self.loss, self.reducer.axis_name),
+            self.loss,
             self.loss.weight_fn,
             self.loss.rows,
             self.stored.layout.specs_under(".model_state"),
@@ -143,7 +143,7 @@ class Step:
             # This optimizer must run once for each replica, and vmap might not be able to run it.
             def on_one_replica(state: TrainState, grads: PyTree, totals: Any, args: Any) -> PyTree:
                 def objective(params: PyTree) -> Any:
-                    return jax.tree.map(Axis.bind(grid.names).sum, own_objective(params, args))
+                    return jax.tree.map(Axis.over(grid.names).sum, own_objective(params, args))
 
                 return self.update(state, grads, totals, objective)
 

@@ -58,10 +58,10 @@ def trace_replica(
     errors = []
     for mesh, has_replica_types in _meshes_for(grid, splits):
         types = [
-            _type_on(mesh, x, split, grid.names, has_replica_types)
+            _type_on(mesh, x, split, grid.reducer_names, has_replica_types)
             for x, split in zip(args, splits, strict=True)
         ]
-        axes = [(name, grid.mesh.shape[name]) for name in mesh.manual_axes or grid.names]
+        axes = [(name, grid.mesh.shape[name]) for name in mesh.manual_axes or grid.reducer_names]
         try:
             with jax.sharding.use_abstract_mesh(mesh):
                 jaxpr, shapes = jax.make_jaxpr(function, axis_env=axes, return_shape=True)(*types)
@@ -74,25 +74,25 @@ def trace_replica(
     # The error on the user's own mesh is the one that plain jit would give.
     _, first = min(errors, key=lambda entry: entry[0])
     if "shard_map" in str(first):
-        first.add_note(_INNER_SHARD_MAP.format(grid.names))
+        first.add_note(_INNER_SHARD_MAP.format(grid.reducer_names))
     raise first
 
 
 def _meshes_for(grid: ReplicaMesh, splits: Sequence[Split]) -> Iterator[tuple[AbstractMesh, bool]]:
     """Each mesh to offer, and whether the arguments' types are to name the replicas' axes."""
-    mesh = grid.mesh.abstract_mesh
+    mesh, names = grid.mesh.abstract_mesh, grid.reducer_names
     if not any(named_in(split.spec) or split.is_hidden for split in splits):
         yield with_manual_axes(mesh, mesh.axis_names), False  # for code written for pmap
     yield mesh, False
-    if set(grid.names) & set(mesh.explicit_axes):
+    if set(names) & set(mesh.explicit_axes):
         # Explicit types must match. A model that names the replicas' axes may need its arguments
         # typed as plain jit would type them.
         yield mesh, True
         # They must also divide, as one replica's examples always do if those axes have length 1.
         # A spare axis makes up the number of devices, which may not change while tracing.
-        sizes = [1 if name in grid.names else size for name, size in mesh.shape.items()]
+        sizes = [1 if name in names else size for name, size in mesh.shape.items()]
         narrowed = mesh.update(
-            axis_sizes=(*sizes, grid.replicas),
+            axis_sizes=(*sizes, grid.size(names)),
             axis_names=(*mesh.axis_names, _SPARE_AXIS),
             axis_types=(*mesh.axis_types, AxisType.Explicit),
         )
@@ -120,14 +120,15 @@ def _type_on(
 class Retargeting:
     """Copies a jaxpr onto a mesh whose axes `manual` are Manual and whose others are Auto.
 
-    With no manual axes, the copy is for `ReplicaMesh.vmap`. It may then be told to keep each
+    With None for `manual`, the copy is for `ReplicaMesh.vmap`. It may then be told to keep each
     replica's activations on its own devices, so that the compiler gathers weights instead.
     """
 
-    def __init__(self, grid: ReplicaMesh, manual: Names, pins_activations: bool) -> None:
-        self._grid, self._manual = grid, manual
-        self._pinned = _READ_WEIGHTS if pins_activations and not manual else ()
-        self._dropped = (*grid.names, *manual)
+    def __init__(self, grid: ReplicaMesh, manual: Names | None, pins_activations: bool) -> None:
+        self._grid, self._is_for_vmap = grid, manual is None
+        self._manual = (*grid.sites, *(manual or ()))
+        self._pinned = _READ_WEIGHTS if pins_activations and self._is_for_vmap else ()
+        self._dropped = (*grid.names, *self._manual)
         self._copies: dict[int, tuple[Any, Any]] = {}
 
     def __call__(self, x: Any) -> Any:
@@ -202,7 +203,7 @@ class Retargeting:
     @property
     def _emptied(self) -> Any:
         # Under vmap, a weight that the model splits over the replicas must be free to stay so.
-        return None if self._manual else P.UNCONSTRAINED
+        return P.UNCONSTRAINED if self._is_for_vmap else None
 
     def _params(self, old: JaxprEqn) -> dict[str, Any]:
         name, names = old.primitive.name, set(self._grid.names)
@@ -217,10 +218,10 @@ class Retargeting:
             key = "newly_manual_axes"
             specs = *old.params["in_specs"], *old.params["out_specs"]
             used = {x for spec in specs for x in named_in(spec)} | mapped_axes(all_equations([old]))
-            if used & names & params[key]:
-                raise ValueError(_INNER_SHARD_MAP.format(self._grid.names))
-            params[key] = params[key] - names if self._manual else params[key] | names
-        elif name in _ALL_REDUCES and self._manual and self._grid.replicas == 1:
+            if used & params[key] & set(self._grid.reducer_names):
+                raise ValueError(_INNER_SHARD_MAP.format(self._grid.reducer_names))
+            params[key] = (params[key] | names) - set(self._manual)
+        elif name in _ALL_REDUCES and not self._is_for_vmap and self._grid.replicas == 1:
             # XLA fails on an all-reduce among one replica where the other axes are Auto.
             params["axes"] = tuple(axis for axis in params["axes"] if axis not in names)
         return params

@@ -17,6 +17,7 @@ from gradreduce.core.paths import PyTree, by_path
 from gradreduce.core.row_tensor import RowTensor, is_rows
 from gradreduce.reducer import DistributedGradReducer, ReducerState, ready_order, reduce_window
 from gradreduce.training._mesh import (
+    Layout,
     ReplicaMesh,
     Specs,
     axes_of,
@@ -62,6 +63,19 @@ class Shards:
                 specs[name] = spec if x.shape == grads[key].shape else P(named_in(spec))
                 per_shard |= set() if x.shape == grads[key].shape else {name}
         return dataclasses.replace(self, state_specs=specs, per_shard=frozenset(per_shard))
+
+    def with_state_in(self, layout: Layout, prefix: str) -> "Shards":
+        """Takes that decision from the layout of a state that has the reducer's at `prefix`."""
+        per_shard = frozenset(
+            x.removeprefix(prefix) for x in layout.per_shard if x.startswith(prefix)
+        )
+        specs = layout.specs_under(prefix)
+        return dataclasses.replace(self, state_specs=specs, per_shard=per_shard)
+
+    def recorded_in(self, layout: Layout, prefix: str) -> Layout:
+        """`layout` with that decision, for `with_state_in` to read."""
+        per_shard = layout.per_shard | {prefix + path for path in self.per_shard}
+        return dataclasses.replace(layout.with_specs(prefix, self.state_specs), per_shard=per_shard)
 
     def first_state(self, like: PyTree) -> ReducerState:
         """The first state of all replicas. It runs under jit."""
@@ -123,7 +137,7 @@ class Shards:
 
     def _scattered(self, path: str, grad: Array | RowTensor) -> int | None:
         """The dimension that is split over all replicas, for which a reduce-scatter is enough."""
-        spec = P() if is_rows(grad) else self.specs.get(path, P())
+        spec = P() if is_rows(grad) or not self.grid.names else self.specs.get(path, P())
         dims = (dim for dim, entry in enumerate(spec) if {*self.grid.names} <= {*axes_of(entry)})
         return next(dims, None)
 

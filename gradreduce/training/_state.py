@@ -1,17 +1,26 @@
 """What a `TrainStep` carries from step to step, and what it reports."""
 
+import dataclasses
 from typing import Any, NamedTuple
 
 import jax
 from jax import Array
 
 from gradreduce.core.paths import PyTree
-from gradreduce.core.placement import Held, Placement, declare
+from gradreduce.core.placement import Held, Merge, Placement, declare
 from gradreduce.reducer import ReducerState, declare_reducer_state
+from gradreduce.training._local_steps import Round, declare_own, declare_round
 from gradreduce.training._loss_scale import LossScaleState
 from gradreduce.training._mesh import Layout
 from gradreduce.training._optimizer import OptimizerState
 from gradreduce.training._partition import Frozen, map_by_path
+
+# The parts of a state that start as copies of another part, and are laid out as it is.
+COPIES = {
+    ".window_start": ".model_state",
+    ".site_params": ".params",
+    ".site_model_state": ".model_state",
+}
 
 
 class WindowLoss(NamedTuple):
@@ -35,19 +44,36 @@ class TrainState(NamedTuple):
     window_loss: WindowLoss | None = None  # only where the optimizer reads a window's loss
     layout: Layout | None = None  # None in a state that the first release pickled
     window_start: PyTree = None  # the model state to go back to if the current window is skipped
+    # With local steps, `params` and `model_state` are the shared ones, and these are each site's.
+    site_params: PyTree = None  # without the leaves that are never averaged
+    site_model_state: PyTree = None
+    round: Round | None = None
 
 
 @declare.register
 def _declare(state: TrainState) -> PyTree:
-    def place(path: str, _: Array) -> Placement | None:
+    def place(path: str, x: Array) -> Placement | None:
         if state.layout is None:
             return None
+        if state.layout.is_per_site(path):
+            return site_placement(path, x)
         if path in state.layout.sharded:
             return Placement(Held.SHARDED)
         return Placement(Held.PER_REPLICA if path in state.layout.local else Held.REPLICATED)
 
     reducer = declare_reducer_state(state.opt_state.reducer, state.weighted is not None)
-    return with_reducer(map_by_path(place, with_reducer(state, None)), reducer)
+    round = state.round and jax.tree.map(
+        lambda x: dataclasses.replace(x, by_site=True), declare_round(state.round)
+    )
+    others = map_by_path(place, with_reducer(state, None)._replace(round=None))
+    return with_reducer(others, reducer)._replace(round=round)
+
+
+def site_placement(path: str, x: Array) -> Placement:
+    """For a leaf of which each site has its own."""
+    # The mean of two loss scales would not be a power of two.
+    merge = Merge.FIRST if path.startswith(".loss_scale") else declare_own(x).merge
+    return Placement(Held.PER_REPLICA, merge, by_site=True)
 
 
 def with_reducer(state: TrainState, reducer: ReducerState | None) -> TrainState:

@@ -19,12 +19,13 @@ from gradreduce.training._agreement import check_agreement, check_same_examples
 from gradreduce.training._evaluate import mean_over
 from gradreduce.training._feeding import Feeder, find_mesh
 from gradreduce.training._first_state import Start, first_state
-from gradreduce.training._loss_scale import LossScale, OverflowWatch, as_loss_scale
+from gradreduce.training._local_steps import LocalSteps
+from gradreduce.training._loss_scale import NO_SCALING, LossScale, OverflowWatch, as_loss_scale
 from gradreduce.training._mesh import mesh_context, sharding_of
-from gradreduce.training._optimizer import check_parts
+from gradreduce.training._optimizer import checked_parts
 from gradreduce.training._partition import Frozen, combine, partition
-from gradreduce.training._programs import Programs
-from gradreduce.training._replica_step import Loss, Step
+from gradreduce.training._programs import Function, Programs
+from gradreduce.training._replica_step import Loss
 from gradreduce.training._state import Metrics, TrainState
 from gradreduce.training._traits import offered_traits
 from gradreduce.training._update import Update
@@ -39,7 +40,7 @@ class TrainStep:
 
     Args:
         loss_fn: `loss_fn(params, batch, *shared)`, the mean loss on a replica's part of the batch.
-        optimizer: Any optax transformation.
+        optimizer: Any optax transformation, or `LocalSteps` around one.
         reducer: By default, an uncompressed mean over the axis "data".
         has_aux: Whether the loss also returns an auxiliary output, for `metrics.aux`.
         loss_scale: A `FixedLossScale`, a `DynamicLossScale`, a number or "dynamic".
@@ -58,7 +59,7 @@ class TrainStep:
     def __init__(
         self,
         loss_fn: Callable[..., Any],
-        optimizer: optax.GradientTransformation,
+        optimizer: optax.GradientTransformation | LocalSteps,
         reducer: DistributedGradReducer | None = None,
         *,
         has_aux: bool = False,
@@ -77,13 +78,16 @@ class TrainStep:
             has_data = mesh is None or "data" in mesh.axis_names
             reducer = DistributedGradReducer("data" if has_data or not mesh else mesh.axis_names)
         self._loss_scale = as_loss_scale(loss_scale)
-        check_parts(optimizer, reducer)
+        optimizer, self._rounds = checked_parts(optimizer, reducer)
+        if self._rounds is not None and self._loss_scale is None:
+            # A NaN in a site's moments would never go away, so sites skip such gradients.
+            self._loss_scale = NO_SCALING
         if reducer.ps_parameters is not None:
             raise ValueError(
                 "TrainStep has no parameter server, so it cannot honour ps_parameters. Use "
                 "allreduce_filter for leaves that stay local, or write the step yourself."
             )
-        self._loss = Loss(loss_fn, has_aux, weight_fn, rows)
+        self._loss = Loss(loss_fn, has_aux, weight_fn, rows, reducer.axis_name)
         self._optimizer, self._reducer, self._shard_optimizer = optimizer, reducer, shard_optimizer
         self._names = axis_names(reducer.axis_name)
         self._feeder = Feeder(self._names, mesh or find_mesh(self._names, None))
@@ -131,6 +135,7 @@ class TrainStep:
             self._loss,
             self._update_for(trained),
             self._reducer,
+            self._rounds,
             start,
             example_batch,
             bool(self._shard_optimizer),
@@ -148,12 +153,13 @@ class TrainStep:
             check_agreement(placed.arrays, name="shared")
             check_same_examples(parts, feeder.grid)
             self._agreed.add(form)
-        return self._advance(programs, Step.__call__, state, parts, placed)
+        state, aux, metrics = self._advance(programs, "__call__", state, parts, placed)
+        return state, programs.of_first_site(metrics)._replace(aux=feeder.readable(aux))
 
     def flush(self, state: TrainState) -> TrainState:
-        """Ends a short window with what it holds, as at the end of an epoch.
+        """Ends a short window, and a short round of local steps, as at the end of an epoch.
 
-        It changes nothing if the window is empty. The state is donated.
+        It changes nothing if they are empty. The state is donated.
 
         >>> reducer = gr.DistributedGradReducer(accumulation_steps=4)
         >>> step = gr.TrainStep(lambda w, x: w * x.mean(), optax.sgd(1), reducer)
@@ -162,9 +168,9 @@ class TrainStep:
         (0.0, -3.0)
         """
         programs = self._programs_for(state)
-        if self._reducer.accumulation_steps == 1:
+        if self._reducer.accumulation_steps == 1 and self._rounds is None:
             return state
-        return self._advance(programs, Step.flush, state, None, None)[0]
+        return self._advance(programs, "flush", state, None, None)[0]
 
     def evaluate(
         self,
@@ -242,6 +248,8 @@ class TrainStep:
             with mesh_context(None):
                 axes = dict(self._feeder.job.mesh.shape)
                 traits = offered_traits(self._optimizer, self._reducer, params, axes)
+            if self._rounds is not None:
+                self._rounds.check_momentum(traits.adam_b1)
             accumulates = self._reducer.accumulation_steps > 1
             self._updates[form] = Update(self._optimizer, traits, self._loss_scale, accumulates)
         return self._updates[form]
@@ -258,27 +266,29 @@ class TrainStep:
         if (programs := self._programs.get(form := _form(state))) is None:
             if self._feeder.mesh is None and state.layout is not None and state.layout.specs:
                 self._move_to(find_mesh(self._names, state))  # It comes from another step's init.
-            programs = Programs(state, self._feeder, self._loss, self._reducer, self._update_for)
+            programs = Programs(
+                state, self._feeder, self._loss, self._reducer, self._rounds, self._update_for
+            )
             self._programs[form] = programs
         return programs
 
     def _advance(
         self,
         programs: Programs,
-        method: Callable[..., PyTree],
+        method: Function,
         state: TrainState,
         batch: PyTree,
         shared: Frozen | None,
-    ) -> tuple[TrainState, Metrics]:
+    ) -> tuple[TrainState, PyTree, Metrics]:
         if self._feeder.job.mesh.devices.flat[0].platform == "cpu":
             # JAX 0.10 deadlocks when the collectives of many queued steps take all its threads.
             jax.block_until_ready(state.step)
         if self._feeder.spans_processes:
             cluster.count_step(_form((batch, shared))[1])
-        state, aux, (metrics, outcome) = programs.run(method, state, batch, shared)
+        state, aux, (metrics, outcome, _) = programs.run(method, state, batch, shared)
         if outcome is not None and not isinstance(outcome, jax.core.Tracer):
             self._overflows.note(outcome)
-        return programs.handed_over(state), metrics._replace(aux=self._feeder.readable(aux))
+        return programs.handed_over(state), aux, metrics
 
     def _export(self, state: TrainState, field: str) -> PyTree:
         return self._programs_for(state).export(state, field, self._came_on_mesh)

@@ -9,10 +9,13 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 import optax
+from jax.extend.core import Literal
 
 from gradreduce.core.axis import axis_names
 from gradreduce.core.paths import PyTree, by_path
+from gradreduce.core.placement import nodes
 from gradreduce.core.row_tensor import densify
 from gradreduce.reducer import SCOPE, DistributedGradReducer, treatments
 from gradreduce.training._jaxprs import (
@@ -28,6 +31,7 @@ from gradreduce.training._partition import combine, freeze
 _LINE_SEARCH = ("value", "grad", "value_fn")
 _OFFERED = (*_LINE_SEARCH, "obj_fn", "grad_fn")
 _VALUE = ("value",)  # the label of the loss, beside ("grad", path) for each gradient
+_PARAMS = ("params",)
 # Under vmap a loop runs until all replicas are done, and a constraint may not name their axes.
 _COSTLY_UNDER_VMAP = ("while", "sharding_constraint", "shard_map")
 
@@ -39,10 +43,17 @@ class Traits:
     arguments: tuple[str, ...]  # the keywords that it is given
     reads_value: bool  # whether it uses the loss
     frozen: frozenset[str]  # parameters whose gradients make no difference
+    unmoved: frozenset[str]  # parameters whose updates depend on no gradient, parameter or loss
     local: frozenset[str]  # parameters that the reducer keeps local
     local_state: frozenset[str]  # the leaves of its state that depend on those
     uses_axes: bool  # whether it has collectives, or asks for its replica's index
     is_plain: bool  # whether it is only array operations, which vmap runs at no cost
+    adam_b1: float | None  # where it can be read off, which is good enough for a warning
+
+    @property
+    def never_averaged(self) -> frozenset[str]:
+        """The parameters that local steps leave out of a round's exchange."""
+        return self.local | self.unmoved
 
 
 def offered_traits(
@@ -197,7 +208,8 @@ class _Probe:
         # Adam keeps moments even for a frozen parameter. They depend on its gradient alone and
         # never reach an update, so that gradient is still unused.
         moved = found.in_side_effects.union(*updates.values())
-        used = moved.union(*(labels for labels in state.values() if len(labels - names) > 1))
+        others = names | {_PARAMS}
+        used = moved.union(*(labels for labels in state.values() if len(labels - others) > 1))
         frozen = frozenset(path for path in grads if ("grad", path) not in used)
         equations = list(all_equations(self._traced.eqns))
         uses_axes = bool(mapped_axes(equations))
@@ -205,14 +217,33 @@ class _Probe:
         return Traits(
             arguments=self._arguments,
             reads_value=_VALUE in moved.union(*state.values()),
-            frozen=frozen if moved - names - {_VALUE} else frozenset(),
+            frozen=frozen if moved - others - {_VALUE} else frozenset(),
+            unmoved=frozenset(
+                path for path, x in updates.items() if any(updates.values()) and not x
+            ),
             local=local,
             local_state=frozenset(path for path, labels in state.items() if labels & names),
             uses_axes=uses_axes,
             is_plain=not (
                 uses_axes or is_costly or self.calls or obstacle_to_vmap(self._traced, {})
             ),
+            adam_b1=self._adam_b1(),
         )
+
+    def _adam_b1(self) -> float | None:
+        """The largest constant by which the update multiplies one of Adam's first moments."""
+        inputs = dict(
+            zip(reversed(by_path(self._state)), reversed(self._traced.jaxpr.invars), strict=False)
+        )
+        adams = nodes(self._state, lambda node: isinstance(node, optax.ScaleByAdamState))
+        moments = {inputs[f"{at}.mu{path}"] for at, adam in adams for path in by_path(adam.mu)}
+        products = (x.invars for x in self._traced.eqns if x.primitive.name == "mul")
+        factors = (
+            a.val
+            for a, b in products
+            if isinstance(a, Literal) and not isinstance(b, Literal) and b in moments
+        )
+        return max((float(x.real) for x in map(np.asarray, factors)), default=None)
 
     def _dependencies(
         self, local: frozenset[str], names: Labels
@@ -226,7 +257,8 @@ class _Probe:
             return names if path in local else NO_LABELS
 
         given = [differing(path) | {("grad", path)} for path in by_path(self._grads)]
-        given += [*map(differing, sorted(self._params)), frozenset([_VALUE])]
+        given += [differing(path) | {_PARAMS} for path in sorted(self._params)]
+        given += [frozenset([_VALUE])]
         paths, found = list(by_path(self._updates)), Dependencies()
         state = dict.fromkeys(by_path(self._state), NO_LABELS)
         while True:

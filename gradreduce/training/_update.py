@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -16,15 +16,19 @@ from gradreduce.reducer import share, weighted
 from gradreduce.sparse import apply_updates
 from gradreduce.training._loss_scale import LossScale, OverflowWatch, next_scale
 from gradreduce.training._optimizer import REDUCED, optimize, with_zeros
-from gradreduce.training._partition import map_by_path, without
+from gradreduce.training._partition import map_by_path, select, without
 from gradreduce.training._reduced_gradient import Totals
 from gradreduce.training._state import Metrics, TrainState, WindowLoss
 from gradreduce.training._traits import Traits
 
 # Gives the loss of the whole batch at some parameters, and its exact gradient.
 Objective = Callable[[PyTree], tuple[Array, PyTree]]
-# The metrics, and what `OverflowWatch` wants to know.
-Report = tuple[Metrics, Array | None]
+
+
+class Report(NamedTuple):
+    metrics: Any
+    outcome: Array | None  # for `OverflowWatch`
+    weight: Array | None  # of the whole batch, under a weight_fn
 
 
 @dataclass(frozen=True)
@@ -55,7 +59,7 @@ class Update:
         if totals.loss is not None:
             state = self._after_batch(state, totals)
         if state.window_start is not None:
-            model_state = _where(totals.skipped, state.window_start, state.model_state)
+            model_state = select(totals.skipped, state.window_start, state.model_state)
             state = state._replace(model_state=model_state)
         value = jnp.zeros(()) if totals.loss is None else totals.loss
         if state.window_loss is not None:
@@ -77,7 +81,8 @@ class Update:
         norm = _norm(without(grads, self.traits.local))
         norm = jnp.where(totals.skipped & jnp.isfinite(norm), jnp.inf, norm)
         shown_scale = jnp.float32(1) if scale is None else scale.scale
-        return state, (Metrics(totals.loss, None, totals.skipped, shown_scale, norm), outcome)
+        metrics = Metrics(totals.loss, None, totals.skipped, shown_scale, norm)
+        return state, Report(metrics, outcome, totals.weight)
 
     def _after_batch(self, state: TrainState, totals: Any) -> TrainState:
         """Records what each batch changes, even one in the middle of a window."""
@@ -89,10 +94,10 @@ class Update:
         changed, start, so_far = totals.model_state, state.window_start, state.window_loss
         if self.can_undo_window:
             earlier = state.model_state if start is None else start
-            start = _where(totals.starts_window, state.model_state, earlier)
+            start = select(totals.starts_window, state.model_state, earlier)
         return state._replace(
             model_state=map_by_path(
-                lambda path, x: _where(is_usable, changed[path], x) if path in changed else x,
+                lambda path, x: select(is_usable, changed[path], x) if path in changed else x,
                 state.model_state,
             ),
             window_start=start,
@@ -155,10 +160,3 @@ def _norm(grads: PyTree) -> Array:
         return jnp.vdot(rows, rows, precision="highest").real
 
     return jnp.sqrt(sum(map(squared, jax.tree.leaves(grads, is_leaf=is_rows)), jnp.float32(0)))
-
-
-def _where(condition: Array, new: PyTree, old: PyTree) -> PyTree:
-    def chosen(new: Array, old: Array) -> Array:
-        return jnp.where(condition, new if new.dtype == old.dtype else new.astype(old.dtype), old)
-
-    return jax.tree.map(chosen, new, old)

@@ -189,6 +189,14 @@ def by_value_and_grad(loss, params, compression="none"):
     return jax.jit(gr.value_and_grad(loss, Reducer(compression=compression)))(params, BATCH)
 
 
+def by_local_steps(loss, params, **options):
+    """With one step a round and plain averaging, SGD takes the synchronous step."""
+    local = gr.LocalSteps(optax.sgd(1), 1, outer=optax.sgd(1), over="data")
+    step = gr.TrainStep(loss, local, **options)
+    state, _ = step(step.init(params), BATCH)
+    return jax.tree.map(np.subtract, PARAMS, jax.device_get(step.params(state)))
+
+
 LAYOUTS = {
     "replicated": ((4, 2), P(), by_train_step),
     "tensor": ((4, 2), TENSOR, by_train_step),
@@ -230,6 +238,20 @@ def test_the_gradient_is_one_devices(name, layout, explicit):
     with jax.set_mesh(grid_of(shape, explicit)):
         found = run(loss_of(name), placed(PARAMS, jax.sharding.get_mesh(), specs))
     assert_close(found, expected, atol=3e-4 if "fp16" in layout else 1e-5)
+
+
+CROSSING_SITES = "groups", "batch_norm", "inner_map_with_a_collective"
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("name", "explicit"),
+    [(name, i % 2 == 0) for i, name in enumerate(LOSSES) if name not in CROSSING_SITES],
+)
+def test_local_steps_take_any_loss_that_stays_within_its_site(name, explicit):
+    with jax.set_mesh(grid_of((4, 2), explicit)):
+        found = by_local_steps(loss_of(name), placed(PARAMS, jax.sharding.get_mesh(), TENSOR))
+    assert_close(found, on_one_device(name)[1], atol=1e-5)
 
 
 @pytest.mark.parametrize("explicit", [False, pytest.param(True, marks=pytest.mark.slow)])

@@ -1,0 +1,279 @@
+"""Local steps: sites train apart, and average their progress once a round."""
+
+import dataclasses
+import warnings
+from collections.abc import Callable
+from dataclasses import KW_ONLY, dataclass
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import optax
+from jax import Array
+
+from gradreduce.core.axis import Axis, AxisName, Replicas, axis_names
+from gradreduce.core.checks import check_transformation, whole_number
+from gradreduce.core.dtypes import widen
+from gradreduce.core.paths import PyTree
+from gradreduce.core.placement import Held, Merge, Placement
+from gradreduce.reducer import (
+    DistributedGradReducer,
+    ReducerState,
+    declare_reducer_state,
+    reduce_window,
+)
+from gradreduce.sparse import apply_updates
+from gradreduce.training._mesh import Names
+from gradreduce.training._partition import average, select
+
+# Early changes are large and soon out of date, so the outer momentum starts low. That is what lets
+# a learning rate stay as it was tuned. docs/benchmarks.md has the runs behind both numbers.
+_MOST_MOMENTUM, _ROUNDS_TO_HALF = 0.8, 20
+
+
+@dataclass(frozen=True)
+class LocalSteps:
+    """Lets each site take several optimizer steps by itself between exchanges, as DiLoCo does.
+
+    Give it to `TrainStep` or `DistributedOptimizer` in place of the optimizer. In one round,
+
+    1. each site starts from the shared parameters and runs `optimizer` `every` times on its own
+       gradient, which is averaged exactly within the site;
+    2. the reducer averages `shared - own` over the sites, with its compressor;
+    3. `outer` takes that mean as its gradient, and steps the shared parameters.
+
+    Keep the learning rate that you tuned for synchronous steps, and set Adam's `b1` to 0.5.
+
+    Args:
+        optimizer: Any optax transformation. Its state stays with the site.
+        every: The number of its steps in a round.
+        outer: An optax transformation, such as `optax.sgd(1.0)` for plain averaging. By default
+            it is Nesterov's method at rate 1, with momentum `min(t / (t + 20), 0.8)` in round `t`.
+        over: The reducer's axes that span the sites. By default they are its `compress_over`, or
+            else all of them, so that each replica is a site.
+
+    >>> local = gr.LocalSteps(optax.sgd(0.25), every=2, outer=optax.sgd(1.0))
+    >>> step = gr.TrainStep(lambda w, x: jnp.mean((w - x) ** 2), local)
+    >>> state = step.init(0.0)
+    >>> for _ in range(2):
+    ...     state, _ = step(state, np.arange(8.0))
+    ...     print(step.params(state))
+    0.0
+    2.625
+    """
+
+    optimizer: optax.GradientTransformation
+    every: int
+    _: KW_ONLY
+    outer: optax.GradientTransformation | None = None
+    over: AxisName = None
+
+    def __post_init__(self) -> None:
+        check_transformation("optimizer", self.optimizer, "optax.adam(1e-3)")
+        if self.outer is not None:
+            check_transformation("outer", self.outer, "optax.sgd(0.7, 0.9, nesterov=True)")
+        object.__setattr__(self, "every", whole_number("every", self.every))
+        if isinstance(self.over, list):
+            object.__setattr__(self, "over", tuple(self.over))
+
+
+class NesterovState(NamedTuple):
+    rounds: Array
+    velocity: PyTree
+
+
+def _rising_nesterov() -> optax.GradientTransformation:
+    """`optax.sgd(1, momentum, nesterov=True)`, which takes no schedule for its momentum."""
+
+    def update(change: PyTree, state: NesterovState, _: PyTree) -> tuple[PyTree, NesterovState]:
+        rounds = state.rounds + 1
+        momentum = jnp.minimum(rounds / (rounds + _ROUNDS_TO_HALF), _MOST_MOMENTUM)
+        velocity = optax.tree.add_scale(change, momentum, state.velocity)
+        step = optax.tree.add_scale(change, momentum, velocity)
+        return optax.tree.scale(-1, step), NesterovState(rounds, velocity)
+
+    return optax.GradientTransformation(
+        lambda params: NesterovState(jnp.int32(0), optax.tree.zeros_like(params)), update
+    )
+
+
+class Round(NamedTuple):
+    """What a site keeps for the end of the current round."""
+
+    steps: Array  # how many optimizer steps it holds, counting any that were skipped
+    weight: Array  # the sum of the weights of this site's batches
+    outer: optax.OptState
+    reducer: ReducerState  # of the exchange between the sites
+
+
+class RoundEnd(NamedTuple):
+    params: PyTree
+    model_state: PyTree
+    round: Round
+    is_lost: Array  # whether this site's steps were thrown away because they were not finite
+
+
+# Takes the reducer's state, a site's change and its weight, and gives what `Rounds.exchange` does.
+Exchange = Callable[[ReducerState, PyTree, Array], tuple[ReducerState, PyTree, tuple[Array, Array]]]
+
+
+@dataclass(frozen=True)
+class Rounds:
+    """`LocalSteps` together with a reducer. Its methods do one site's work."""
+
+    options: LocalSteps
+    reducer: DistributedGradReducer
+
+    def __post_init__(self) -> None:
+        names, given, slow = self._names, self._given_sites, self.reducer.compress_over
+        if not given or len(set(given) & set(names)) != len(given):
+            raise ValueError(
+                f"over must name one or several of the reducer's axes {names}; "
+                f"got {self.options.over!r}."
+            )
+        if slow is not None and not set(axis_names(slow)) <= set(given):
+            raise ValueError(
+                f"Gradients are exact within a site, so compress_over={slow!r} must be among the "
+                f"axes that span the sites, {given}. Add it to over, or leave over out."
+            )
+        if not self.reducer.mean or self.reducer.degree is not None:
+            raise ValueError(
+                "LocalSteps averages the sites' parameters, so it needs a reducer with mean=True "
+                "and no degree. Scale the loss or the learning rate instead."
+            )
+
+    @property
+    def sites(self) -> Names:
+        """The axes that span the sites, in the reducer's order."""
+        return tuple(name for name in self._names if name in self._given_sites)
+
+    @property
+    def fast_axes(self) -> Names:
+        """The axes that span the replicas of one site."""
+        return tuple(name for name in self._names if name not in self._given_sites)
+
+    @property
+    def within_site(self) -> DistributedGradReducer:
+        """The reducer of each step's gradients."""
+        exact: dict[str, Any] = {"compression": "none", "compress_over": None, "warmup_steps": 0}
+        return dataclasses.replace(self.reducer, axis_name=self.fast_axes or Replicas.ONE, **exact)
+
+    def between_sites(self, names: Names) -> DistributedGradReducer:
+        """The reducer of each round's changes. Any of `names` within a site share the sending."""
+        return dataclasses.replace(
+            self.reducer,
+            axis_name=names,
+            compress_over=self.reducer.compress_over or self.sites,
+            accumulation_steps=1,
+            allreduce_filter=None,
+            ps_parameters=None,
+        )
+
+    def check_momentum(self, adam_b1: float | None) -> None:
+        """Momentum that outlasts a round compounds with the outer one, and training oscillates."""
+        every = self.options.every
+        if self.options.outer is None and adam_b1 and adam_b1 > 0.5 and adam_b1**every > 0.1:
+            warnings.warn(
+                f"Adam's b1 of {adam_b1:g} carries its momentum from one round of {every} steps "
+                f"into the next, which can cost a fifth of the loss. With LocalSteps, use b1=0.5.",
+                stacklevel=2,
+            )
+
+    def first(self, params: PyTree, reducer_state: Any) -> Round:
+        outer = self._outer.init(widened(params))
+        return Round(jnp.int32(0), jnp.zeros((), float), outer, reducer_state)
+
+    def after_batch(self, round: Round, ended_window: Array, weight: Array) -> Round:
+        """`weight` is that of all the site's batches in the window."""
+        total = round.weight + jnp.where(ended_window, weight, 0)
+        return round._replace(
+            steps=round.steps + ended_window, weight=total.astype(round.weight.dtype)
+        )
+
+    def exchange(
+        self, names: Names, state: ReducerState, change: PyTree, weight: Array, **options: Any
+    ) -> tuple[ReducerState, PyTree, tuple[Array, Array]]:
+        """The next state, the mean change, and whether that mean counts or has overflowed."""
+        reducer = self.between_sites(names)
+        mean = reduce_window(reducer, change, state, weight, skip_overflow=True, **options)
+        return mean.state, mean.grads, (mean.counts, mean.overflowed)
+
+    @jax.named_scope("round")
+    def end(
+        self,
+        round: Round,
+        shared: tuple[PyTree, PyTree],
+        own: tuple[PyTree, PyTree],
+        exchange: Exchange,
+    ) -> RoundEnd:
+        """`shared` and `own` each hold parameters and model state."""
+        (params, model_state), axis = shared, Axis.bind(self.sites)
+        # A site that has gone wrong gets no weight, but takes part so that no other site waits.
+        is_finite = jnp.isfinite(round.weight) & _stays_finite(shared, own)
+        weight = jnp.where(is_finite, round.weight, 0)
+        change = jax.tree.map(difference, params, own[0])
+        reducer_state, mean, (counts, overflowed) = exchange(round.reducer, change, weight)
+        updates, outer = self._outer.update(mean, round.outer, widened(params))
+        stepped = apply_updates(params, updates), _averaged(model_state, own[1], weight, axis)
+        (params, model_state), outer = select(counts, (stepped, outer), (shared, round.outer))
+        emptied = Round(jnp.zeros_like(round.steps), jnp.zeros_like(weight), outer, reducer_state)
+        return RoundEnd(params, model_state, emptied, overflowed | ~is_finite)
+
+    @property
+    def _outer(self) -> optax.GradientTransformation:
+        return _rising_nesterov() if self.options.outer is None else self.options.outer
+
+    @property
+    def _names(self) -> Names:
+        return axis_names(self.reducer.axis_name)
+
+    @property
+    def _given_sites(self) -> Names:
+        choices = self.options.over, self.reducer.compress_over, self._names
+        given = next(x for x in choices if x is not None)
+        return given if isinstance(given, tuple) else (given,)
+
+
+def widened(tree: PyTree) -> PyTree:
+    """Changes and the outer optimizer's state have at least 32 bits, whatever the model has."""
+    return jax.tree.map(widen, tree)
+
+
+def declare_own(tree: PyTree) -> PyTree:
+    """On another number of sites, each gets the mean of floats, and the first site's counters."""
+
+    def place(x: Array) -> Placement:
+        is_float = jnp.issubdtype(x.dtype, jnp.inexact)
+        return Placement(Held.PER_REPLICA, Merge.MEAN if is_float else Merge.FIRST)
+
+    return jax.tree.map(place, tree)
+
+
+def declare_round(round: Round) -> Round:
+    steps, outer = jax.tree.map(lambda _: Placement(Held.REPLICATED), (round.steps, round.outer))
+    return Round(steps, declare_own(round.weight), outer, declare_reducer_state(round.reducer))
+
+
+def difference(shared: Array, own: Array) -> Array:
+    # An infinite parameter, such as an attention mask, has not moved if it is still infinite.
+    return jnp.where(shared == own, 0, widen(shared) - widen(own))
+
+
+def _stays_finite(before: PyTree, after: PyTree) -> Array:
+    pairs = zip(jax.tree.leaves(before), jax.tree.leaves(after), strict=True)
+    floats = [(old, new) for old, new in pairs if jnp.issubdtype(old.dtype, jnp.inexact)]
+    return jnp.array([(jnp.isfinite(new) | ~jnp.isfinite(old)).all() for old, new in floats]).all()
+
+
+def _averaged(shared: PyTree, own: PyTree, weight: Array, axis: Axis) -> PyTree:
+    """The mean of the sites' model state. Averaging the changes keeps the bits of a constant."""
+
+    def is_float(x: Array) -> bool:
+        return jnp.issubdtype(x.dtype, jnp.inexact)
+
+    def origin(x: Array) -> Array:
+        return jnp.where(jnp.isfinite(x), widen(x), 0)
+
+    changes = jax.tree.map(lambda old, x: x - origin(old) if is_float(x) else x, shared, own)
+    means = average(changes, weight, axis)
+    return jax.tree.map(lambda old, x: origin(old) + x if is_float(x) else x, shared, means)

@@ -1,0 +1,257 @@
+"""Runs a `TrainStep` with local steps: the ordinary step within each site, then the round's end.
+
+All of it is inside one `shard_map` over the sites, so the compiler cannot add traffic between them.
+There, each leaf that belongs to the site has a leading axis of length 1.
+"""
+
+import dataclasses
+import functools
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+from jax.extend import core
+from jax.sharding import PartitionSpec as P
+
+from gradreduce.core.paths import PyTree, by_path
+from gradreduce.reducer import ReducerState, starts_window, treatments
+from gradreduce.training._jaxprs import collectives
+from gradreduce.training._layout import StoredState, follow_parameters, shared_out
+from gradreduce.training._local_steps import Rounds, widened
+from gradreduce.training._loss_scale import NO_SCALING, first_scale
+from gradreduce.training._mesh import Layout, ReplicaMesh, restacked, unstacked
+from gradreduce.training._partition import Frozen, map_by_path, with_leaves, without
+from gradreduce.training._replica_step import Loss, Step
+from gradreduce.training._shards import Shards
+from gradreduce.training._state import TrainState
+from gradreduce.training._update import Report, Update
+
+_ROUND_REDUCER = ".round.reducer"
+
+Result = tuple[TrainState, PyTree, Report]
+
+
+def plan_sites(
+    grid: ReplicaMesh, rounds: Rounds | None, layout: Layout, state: TrainState
+) -> tuple[Layout, Callable[[TrainState], TrainState]]:
+    """Adds the round to the layout of `state`, which has one replica's shapes.
+
+    The function finishes a first state: it gives each site its row, and its reducer's state.
+    """
+    if rounds is None or state.round is None:
+        return layout, lambda state: state
+    sites, like = ReplicaMesh(grid.mesh, rounds.sites), jax.eval_shape(widened, state.site_params)
+    shards = _round_shards(sites, rounds, layout, like).with_state_for(like)
+    outer_specs = follow_parameters(like, state.round.outer, shards.specs)
+    layout = shards.recorded_in(layout, _ROUND_REDUCER).with_specs(".round.outer", outer_specs)
+
+    def spread(state: TrainState) -> TrainState:
+        def by_site(path: str, x: Array) -> Array:
+            is_own = layout.is_per_site(path)
+            return jnp.broadcast_to(x, (sites.replicas, *x.shape)) if is_own else x
+
+        first: TrainState = map_by_path(by_site, state, is_leaf=None)
+        assert first.round is not None
+        return first._replace(round=first.round._replace(reducer=shards.first_state(like)))
+
+    return layout, spread
+
+
+def _round_shards(grid: ReplicaMesh, rounds: Rounds, layout: Layout, params: PyTree) -> Shards:
+    """How a round's change is split. Each device of a site sends another part, if it divides."""
+    reducer, given = rounds.between_sites(rounds.sites), layout.specs_under(".params")
+    finer = {
+        path: shared_out(grid, x.shape, given.get(path, P()), grid.model_names)
+        for path, x in by_path(params).items()
+    }
+    # A part may be too small to compress. Then its leaf would have a residual only in sites of
+    # few devices, and a checkpoint would not fit larger ones.
+    before, after = (
+        treatments(reducer, Shards(grid, reducer, x).shard_shapes(params)) for x in (given, finer)
+    )
+    specs = given | {path: spec for path, spec in finer.items() if before[path] == after[path]}
+    return Shards(grid, reducer, specs).with_state_in(layout, _ROUND_REDUCER)
+
+
+@dataclass(frozen=True)
+class SiteSteps:
+    """Takes the place of a `Step`. Its methods run under jit on global arrays, as those do."""
+
+    loss: Loss
+    rounds: Rounds
+    update: Update
+    stored: StoredState
+
+    def __call__(
+        self, splits: tuple[PyTree, PyTree], state: TrainState, batch: PyTree, shared: Frozen
+    ) -> Result:
+        def one_site(state: TrainState, batch: PyTree, shared: Frozen) -> Result:
+            step = functools.partial(self._step, splits)
+            site, aux, report = self._run_apart(step, self._as_site(state), batch, shared)
+            state = self._with_site(state, site, self._is_between_windows(site), report.weight)
+            state, is_lost = self._end_round_after(self.rounds.options.every, state)
+            metrics = report.metrics._replace(skipped=report.metrics.skipped | is_lost)
+            return state, aux, report._replace(metrics=metrics)
+
+        return self._on_sites(one_site, state, batch, shared)
+
+    def flush(self, _: object, state: TrainState, *__: None) -> Result:
+        def one_site(state: TrainState, *unused: None) -> Result:
+            report = Report(None, None, None)
+            if self.update.accumulates:
+                site, _, report = self._step.flush(None, self._as_site(state))
+                state = self._with_site(
+                    state, site, ~self._is_between_windows(state), jnp.zeros(())
+                )
+            return self._end_round_after(1, state)[0], None, report
+
+        return self._on_sites(one_site, state, None, None)
+
+    @functools.cached_property
+    def _within_site(self) -> StoredState:
+        grid = ReplicaMesh(self.stored.grid.mesh, self.rounds.fast_axes, self.rounds.sites)
+        return StoredState(grid, dataclasses.replace(self.stored.layout, sites=()))
+
+    @property
+    def _step(self) -> Step:
+        return Step(self.loss, self.rounds.within_site, self.update, self._within_site)
+
+    def _on_sites(
+        self, one_site: Callable[..., Result], state: TrainState, batch: PyTree, shared: Any
+    ) -> Result:
+        grid, layout, each = self.stored.grid, self.stored.layout, P(self.rounds.sites)
+        by_replica, by_site = P(grid.names), P(self._within_site.grid.reducer_names)
+
+        def reordered(tree: PyTree, old: P, new: P, is_state: bool = False) -> PyTree:
+            """Numbers the replicas so that a site's rows are adjacent, or back. Nothing is sent."""
+
+            def rows(path: str, x: Array) -> Any:
+                stays = is_state and (path in layout.sharded or layout.is_per_site(path))
+                return x if stays else grid.shard_map(lambda x: x, old, new, grid.names)(x)
+
+            return tree if old == new else map_by_path(rows, tree, is_leaf=None)
+
+        specs = jax.tree.map(lambda x: each if x.is_stacked else P(), self.stored.splits(state))
+        mapped = grid.shard_map(one_site, (specs, each, P()), (specs, each, P()), self.rounds.sites)
+        state, aux, report = mapped(
+            reordered(state, by_replica, by_site, is_state=True),
+            reordered(batch, by_replica, by_site),
+            shared,
+        )
+        state = reordered(state, by_site, by_replica, is_state=True)
+        return state, reordered(aux, by_site, by_replica), report
+
+    def _run_apart(self, step: Callable[..., Result], *args: PyTree) -> Result:
+        """Calls `step`, unless it would make a site wait for another."""
+        traced, shapes = jax.make_jaxpr(step, return_shape=True)(*args)
+        for axes, _ in (found for equation in traced.eqns for found in collectives(equation)):
+            if crossed := [name for name in self.rounds.sites if name in axes]:
+                raise ValueError(
+                    f"The loss or the optimizer has a collective over {crossed[0]!r}, but with "
+                    f"LocalSteps nothing crosses between sites inside a round. Use only the "
+                    f"site's own axes, which are {self.rounds.fast_axes}. Model state is averaged "
+                    f"over the sites at the end of each round."
+                )
+        results = core.jaxpr_as_fun(traced)(*jax.tree.leaves(args))
+        result: Result = jax.tree.unflatten(jax.tree.structure(shapes), results)
+        return result
+
+    def _as_site(self, state: TrainState) -> TrainState:
+        """The state of an ordinary step over this site's replicas."""
+        if state.loss_scale is None:
+            state = state._replace(loss_scale=restacked(first_scale(NO_SCALING)))
+        state = self._relaid(state._replace(round=None), to_replicas=True)
+        return state._replace(
+            params=with_leaves(state.params, state.site_params),
+            model_state=state.site_model_state,
+            site_params=None,
+            site_model_state=None,
+        )
+
+    def _with_site(
+        self, state: TrainState, site: TrainState, ended_window: Array, weight: Any
+    ) -> TrainState:
+        """Undoes `_as_site` after a call whose batch had this weight, and counts that call."""
+        stepped = by_path(site.params)
+        local = {path: stepped[path] for path in self.update.traits.local}
+        after = site._replace(
+            params=map_by_path(local.get, state.params),
+            model_state=state.model_state,
+            loss_scale=state.loss_scale and site.loss_scale,
+            site_params=with_leaves(state.site_params, site.params),
+            site_model_state=site.model_state,
+        )
+        assert state.round is not None
+        earlier = state.opt_state.reducer.weight
+        weight = (1 if weight is None else weight) + (0 if earlier is None else earlier.sum())
+        round = self.rounds.after_batch(state.round, ended_window, weight)
+        return self._relaid(after, to_replicas=False)._replace(round=round)
+
+    def _relaid(self, state: TrainState, to_replicas: bool) -> TrainState:
+        """Turns the site's one row of each leaf into a row for each of its replicas, or back.
+
+        Either way a device holds one row, so no data moves.
+        """
+        grid, layout = self._within_site.grid, self.stored.layout
+        specs = (P(), P(grid.names)) if to_replicas else (P(grid.names), P())
+
+        def relaid(path: str, x: Array) -> Any:
+            if not layout.is_per_site(path):
+                return x
+            if path in layout.sharded:  # An ordinary step gives such a leaf no leading axis.
+                return x[0] if to_replicas else x[None]
+            return grid.shard_map(lambda x: x, *specs, grid.names)(x)
+
+        result: TrainState = map_by_path(relaid, state, is_leaf=None)
+        return result
+
+    def _is_between_windows(self, state: TrainState) -> Array:
+        flags = starts_window(state.opt_state.reducer)
+        flag: Array = self._within_site.grid.first_rows(flags, P())
+        return flag
+
+    def _end_round_after(self, steps: int, state: TrainState) -> tuple[TrainState, Array]:
+        """Ends the round if it holds that many steps, and tells whether this site's were lost."""
+        stored, averaged = self._within_site, by_path(state.site_params)
+        others = by_path(state.params).keys() - averaged.keys()
+
+        def end(parts: PyTree) -> tuple[PyTree, Array]:
+            shared = (
+                stored.without_replica_axis(parts[0], ".params"),
+                stored.without_replica_axis(parts[1], ".model_state"),
+            )
+            *own, round = unstacked(parts[2:])
+            ended = self.rounds.end(round, shared, (own[0], own[1]), self._exchange)
+            return (
+                stored.with_replica_axis(ended.params, ".params"),
+                stored.with_replica_axis(ended.model_state, ".model_state"),
+                *restacked((ended.params, ended.model_state, ended.round)),
+            ), ended.is_lost
+
+        assert state.round is not None
+        own = state.site_params, state.site_model_state, state.round
+        (params, model_state, *own), is_lost = lax.cond(
+            state.round.steps[0] >= steps,
+            end,
+            lambda parts: (parts, jnp.bool_(False)),
+            (without(state.params, others), state.model_state, *own),
+        )
+        return state._replace(
+            params=with_leaves(state.params, params),
+            model_state=model_state,
+            site_params=own[0],
+            site_model_state=own[1],
+            round=own[2],
+        ), is_lost
+
+    def _exchange(self, state: ReducerState, change: PyTree, weight: Array) -> Any:
+        """Each device sends its own shard of the change."""
+        grid = ReplicaMesh(self.stored.grid.mesh, (), self.rounds.sites)
+        shards = _round_shards(grid, self.rounds, self.stored.layout, change)
+        send = functools.partial(self.rounds.exchange, self.rounds.sites)
+        state, change, weight = restacked((state, change, weight))
+        after, mean, flags = shards.exchange(send, state, change, weight, P(), P())
+        return unstacked(after), mean, flags
