@@ -117,9 +117,20 @@ def scores(images: Array, clean: Array) -> Array:
     return jnp.stack(each).mean(axis=1)
 
 
-def report(first: Params, last: Params, data: photographs.Photographs, output: Path) -> None:
+def held_out_pair(data: photographs.Photographs) -> tuple[Array, Array]:
+    """Noisy photographs, and the clean ones."""
     clean = jnp.asarray(photographs.squares(data.held_out, SCORED_SIDE)) / 255
-    noisy = add_noise(jax.random.key(2), clean)
+    return add_noise(jax.random.key(2), clean), clean
+
+
+def held_out_scores(params: Params, data: photographs.Photographs) -> Array:
+    noisy, clean = held_out_pair(data)
+    found: Array = scores(jnp.clip(jax.jit(denoise)(params, noisy), 0, 1), clean)
+    return found
+
+
+def report(first: Params, last: Params, data: photographs.Photographs, output: Path) -> None:
+    noisy, clean = held_out_pair(data)
     before, after = (jnp.clip(jax.jit(denoise)(params, noisy), 0, 1) for params in (first, last))
     rows = {"Noisy input": noisy, "Before training": before, "After training": after}
     print("\nHeld-out photographs  RMS error  PSNR (dB)   SSIM  MS-SSIM")

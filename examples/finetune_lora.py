@@ -80,7 +80,9 @@ def train(args: argparse.Namespace, model: gpt2.Model, data: tuple[Passages, Pas
     (training, held_out), checkpoints = data, args.run / "checkpoints"
     per_passage = functools.partial(losses, model.config)
     schedule = optax.warmup_cosine_decay_schedule(0, args.rate, args.steps // 20, args.steps + 1)
-    optimizer = optax.chain(optax.clip_by_global_norm(1.0), optax.adamw(schedule))
+    adam = optax.adamw(schedule, b1=0.5 if args.every else 0.9)
+    optimizer = optax.chain(optax.clip_by_global_norm(1.0), adam)
+    optimizer = gr.LocalSteps(optimizer, args.every) if args.every else optimizer
     reducer = gr.DistributedGradReducer("data", compression="int4")
     mesh = jax.sharding.Mesh(np.array(jax.devices()), ("data",))
     step = gr.TrainStep(lambda *x: per_passage(*x).mean(), optimizer, reducer, mesh=mesh)
@@ -110,17 +112,20 @@ def train(args: argparse.Namespace, model: gpt2.Model, data: tuple[Passages, Pas
     for number in range(done + 1, args.steps + 1):
         batch = np.split(batch_at(training, place["seen"], size), gr.size())[gr.rank()]
         state, metrics = step(state, batch, base)
+        if number == args.steps:
+            state = step.flush(state)  # The last round of local steps may be short.
         place["seen"] += size
         if number % 10 == 0:
             say(f"Step {number}: loss {metrics.loss:.4f}, gradient norm {metrics.grad_norm:.3f}")
-        is_stopping = gr.stop_requested()
+        is_stopping = number % (args.every or 1) == 0 and gr.stop_requested()
         if is_stopping or number % SAVE_EVERY == 0 or number == args.steps:
             gr.save_checkpoint(checkpoints, state, number, keep=2, metadata=place)
             if is_stopping:
                 say(f"Stopped after step {number}. The same command goes on from there.")
                 return False
             report(state, number)
-    say(options.traffic_line(reducer, adapters, "uncompressed"))
+    if not args.every:
+        say(options.traffic_line(reducer, adapters, "uncompressed"))
     return True
 
 
@@ -138,6 +143,9 @@ def make_parser() -> argparse.ArgumentParser:
         parser.add_argument(
             flag, type=kind, default=default, help=f"{meaning} (default: {default})"
         )
+    parser.add_argument(
+        "--every", type=options.count, metavar="N", help="exchange only after N local steps"
+    )
     return parser
 
 
