@@ -1,10 +1,12 @@
 """Held-out quality with each compressor, over three seeds and four replicas.
 
 python benchmarks/quality.py {digits,text}-{momentum,adam} [--compressors ...] [--tune RATE ...]
+python benchmarks/quality.py text-{adam,muon} --tune RATE ... --b1 B1 ... --every N
 """
 
 import argparse
 import functools
+import itertools
 from collections.abc import Callable
 from typing import Any
 
@@ -22,6 +24,7 @@ TASKS = {
     "digits-adam": functools.partial(digits, "adam"),
     "text-momentum": functools.partial(text, "momentum", steps=3000),
     "text-adam": functools.partial(text, "adam", steps=1000),
+    "text-muon": functools.partial(text, "muon", steps=1000),
 }
 
 
@@ -52,8 +55,8 @@ def scores(task: Task, name: str) -> list[float]:
     return [score(np.random.default_rng(seed)) for seed in range(SEEDS)]
 
 
-def compare(task: Task, names: list[str]) -> None:
-    first = None
+def compare(task: Task, names: list[str], first: float | None) -> None:
+    """Each score is shown beside `first`, or without that beside the first compressor's."""
     for name in names:
         found = scores(task, name)
         mean, each = np.mean(found), " ".join(f"{value:.3f}" for value in found)
@@ -64,11 +67,16 @@ def compare(task: Task, names: list[str]) -> None:
         )
 
 
-def tuned(make_task: Callable[..., Task], rates: list[float]) -> Task:
-    """The task at the rate that gives the uncompressed run its lowest held-out loss."""
-    losses = {rate: np.mean(scores(make_task(rate=rate), "none")) for rate in rates}
-    print("uncompressed:", ", ".join(f"{loss:.3f} at {rate:g}" for rate, loss in losses.items()))
-    return make_task(rate=min(losses, key=losses.get))
+def tuned(
+    make_task: Callable[..., Task], rates: list[float], b1s: list[float]
+) -> tuple[Any, float]:
+    """The settings that give the uncompressed run its lowest held-out loss, and that loss."""
+    losses = {}
+    for rate, b1 in itertools.product(rates, b1s):
+        losses[rate, b1] = np.mean(scores(make_task(rate=rate, b1=b1), "none"))
+        print(f"uncompressed, rate {rate:g}, b1 {b1:g}: {losses[rate, b1]:.3f}", flush=True)
+    rate, b1 = min(losses, key=losses.get)
+    return {"rate": rate, "b1": b1}, losses[rate, b1]
 
 
 if __name__ == "__main__":
@@ -76,6 +84,13 @@ if __name__ == "__main__":
     parser.add_argument("task", choices=TASKS)
     parser.add_argument("--compressors", nargs="+", choices=BY_NAME, default=list(BY_NAME))
     parser.add_argument("--tune", nargs="+", type=float, metavar="RATE", help="for the text tasks")
+    parser.add_argument("--b1", nargs="+", type=float, default=[0.9], help="for --tune to try")
+    parser.add_argument("--every", type=int, metavar="N", help="take local steps, N in a round")
+    parser.add_argument("--local-b1", type=float, default=0.5, help="Adam's, with --every")
     options = parser.parse_args()
     make_task = TASKS[options.task]
-    compare(tuned(make_task, options.tune) if options.tune else make_task(), options.compressors)
+    settings, best = tuned(make_task, options.tune, options.b1) if options.tune else ({}, None)
+    task = make_task(**settings | ({"b1": options.local_b1} if options.every else {}))
+    if options.every:
+        task = task._replace(optimizer=gr.LocalSteps(task.optimizer, options.every))
+    compare(task, options.compressors, best)

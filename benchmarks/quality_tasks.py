@@ -62,6 +62,11 @@ def digits(optimizer: str, steps: int = 1000, held_out: int = 500) -> Task:
     )
 
 
+def _block_matrices(params: Any) -> Any:
+    matrices = jax.tree.map(lambda _: optax.contrib.MuonDimensionNumbers(), params["blocks"])
+    return dict.fromkeys(params) | {"blocks": matrices}
+
+
 def text(
     optimizer: str,
     steps: int,
@@ -69,6 +74,7 @@ def text(
     layers: int = 2,
     context: int = 32,
     rate: float | None = None,
+    b1: float = 0.9,
 ) -> Task:
     """A byte-level transformer on the Python language reference, every tenth page held out."""
     # Topics repeat each other's paragraphs, which would leak into the held-out part.
@@ -108,7 +114,18 @@ def text(
     optimizers = {
         "momentum": optax.chain(optax.clip_by_global_norm(1), optax.sgd(schedule(0.7), 0.5)),
         "adam": optax.chain(
-            optax.clip_by_global_norm(1), optax.adamw(schedule(6e-3), b2=0.99, weight_decay=0.01)
+            optax.clip_by_global_norm(1), optax.adamw(schedule(6e-3), b1, 0.99, weight_decay=0.01)
+        ),
+        # Muon steps the blocks' matrices, with its usual momentum, and Adam all else.
+        "muon": optax.chain(
+            optax.clip_by_global_norm(1),
+            optax.contrib.muon(
+                schedule(6e-3),
+                adam_b1=b1,
+                adam_b2=0.99,
+                consistent_rms=0.2,
+                muon_weight_dimension_numbers=_block_matrices,
+            ),
         ),
     }
     return Task(steps, optimizers[optimizer], init, batch, loss, lambda p: loss(p, held_out))

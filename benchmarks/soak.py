@@ -65,7 +65,7 @@ def make_model(model: str) -> tuple[Any, Callable[..., Any]]:
     return jax.jit(denoise.init_params)(jax.random.key(0)), loss
 
 
-def train(scratch: Path, run: str, model: str, steps: int) -> None:
+def train(scratch: Path, run: str, model: str, steps: int, every: int | None) -> None:
     import jax
     import optax
 
@@ -81,7 +81,8 @@ def train(scratch: Path, run: str, model: str, steps: int) -> None:
 
     params, loss = make_model(model)
     rate = optax.warmup_cosine_decay_schedule(0, 3e-3, steps // 20, steps)
-    step = gr.TrainStep(loss, optax.adam(rate), gr.DistributedGradReducer(compression="int4"))
+    optimizer = gr.LocalSteps(optax.adam(rate, b1=0.5), every) if every else optax.adam(rate)
+    step = gr.TrainStep(loss, optimizer, gr.DistributedGradReducer(compression="int4"))
     state = step.init(params)
     if (done := gr.latest_checkpoint(scratch / run)) is not None:
         state = gr.restore_checkpoint(scratch / run, state, done)
@@ -97,6 +98,7 @@ def train(scratch: Path, run: str, model: str, steps: int) -> None:
         if is_stopping:
             return
         time.sleep(PAUSE_SECONDS[model] * (scratch / "slowly").exists())
+    state = step.flush(state)
     if gr.rank() == 0:
         print("final", float(jax.jit(loss)(step.params(state), pair(data[:256], 0, slice(None)))))
 
@@ -203,12 +205,13 @@ def main() -> int:
     parser.add_argument("--kills", type=int, default=30)
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--model", choices=["demo", "linear"], default="demo")
+    parser.add_argument("--every", type=int, help="take local steps, this many in a round")
     parser.add_argument("--log", default=os.devnull, help="a file for all that the machines print")
     parser.add_argument("--train", nargs=2, help=argparse.SUPPRESS)
     args = parser.parse_args()
     steps = 100 + STEPS_A_KILL * args.kills
     if args.train:
-        train(Path(args.train[0]), args.train[1], args.model, steps)
+        train(Path(args.train[0]), args.train[1], args.model, steps, args.every)
         return 0
 
     choices = random.Random(args.seed)
@@ -223,6 +226,7 @@ def main() -> int:
             "JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS": "0",
         }
         options = ["--kills", str(args.kills), "--model", args.model, "--train", scratch]
+        options = ["--every", str(args.every), *options] if args.every else options
         Path(scratch, "slowly").touch()
         with contextlib.closing(Job([*options, "broken"], log)) as job:
             for kill in kills:

@@ -1,4 +1,4 @@
-"""The PyTorch peer of whole_step.py: one rank, in a process of its own so that it needs no JAX.
+"""The PyTorch side of transformer_runs.py: one rank, in its own process so that it needs no JAX.
 
 Takes a rank, rank 0's address and a folder that holds weights.npz and batches.npy. Each line on
 standard input is a JSON list: a run's name, "start", "step" or "save", and the start's options.
@@ -14,6 +14,8 @@ import numpy as np
 import torch
 import torch.distributed as dist
 from torch.distributed.algorithms.ddp_comm_hooks.default_hooks import fp16_compress_hook
+from torch.distributed.algorithms.ddp_comm_hooks.powerSGD_hook import PowerSGDState, powerSGD_hook
+from torch.distributed.algorithms.model_averaging.averagers import PeriodicModelAverager
 from torch.nn import functional
 from torch.nn.parallel import DistributedDataParallel
 
@@ -55,28 +57,39 @@ class Run:
     def __init__(
         self,
         learning_rates: list[float],
+        b1: float,
         b2: float,
         weight_decay: float,
         exchange: str,
+        rank: int = 1,
+        every: int = 1,
         **ddp: object,
     ) -> None:
         self.model = DistributedDataParallel(Transformer(), **ddp)
         if exchange == "fp16":
             self.model.register_comm_hook(None, fp16_compress_hook)
-        self.context = self.model.no_sync if exchange == "nothing" else contextlib.nullcontext
+        elif exchange == "powersgd":  # It cannot start before DDP has laid out its buckets.
+            state = PowerSGDState(None, matrix_approximation_rank=rank, start_powerSGD_iter=2)
+            self.model.register_comm_hook(state, powerSGD_hook)
+        # It averages after its warm-up, and from then on at the end of each period.
+        self.averager = PeriodicModelAverager(every, every - 1) if exchange == "averaging" else None
+        is_apart = exchange in ("nothing", "averaging")
+        self.context = self.model.no_sync if is_apart else contextlib.nullcontext
         self.optimizer = torch.optim.AdamW(
-            self.model.parameters(), betas=(0.9, b2), weight_decay=weight_decay, fused=True
+            self.model.parameters(), betas=(b1, b2), weight_decay=weight_decay, fused=True
         )
         self.learning_rates, self.count = learning_rates, 0
 
     def step(self) -> None:
-        position = self.count % len(BATCHES)
+        position = self.count % len(self.learning_rates)
         self.optimizer.zero_grad()
         with self.context():
             self.model(BATCHES[position]).backward()
         torch.nn.utils.clip_grad_norm_(self.model.parameters(), 1)
         self.optimizer.param_groups[0]["lr"] = self.learning_rates[position]
         self.optimizer.step()
+        if self.averager is not None:
+            self.averager.average_parameters(self.model.parameters())
         self.count += 1
 
     def save(self) -> None:

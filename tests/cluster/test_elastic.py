@@ -159,10 +159,12 @@ def test_a_message_counts_only_once():
 
 
 @pytest.mark.slow
-def test_training_goes_on_when_a_machine_is_killed_and_returns():
+@pytest.mark.parametrize("options", [[], ["--every", 3]], ids=["synchronous", "local steps"])
+def test_training_goes_on_when_a_machine_is_killed_and_returns(options):
     """benchmarks/soak.py makes 30 kills of this."""
     script = Path(__file__).parents[2] / "benchmarks" / "soak.py"
-    with jobs.Process([sys.executable, script, "--kills", 1, "--model", "linear"]) as process:
+    command = [sys.executable, script, "--kills", 1, "--model", "linear", *options]
+    with jobs.Process(command) as process:
         result = process.wait()
     assert result.status == 0, result
     assert re.search(r"Kills: 1\b.*Processes left: 0", result.stdout, re.DOTALL), result
