@@ -110,6 +110,9 @@ def stacked_copies(x: Any, count: int, sharding: Sharding) -> Array:
 def on_one_device(x: Any) -> Any:
     if not isinstance(x, Array) or isinstance(x, jax.core.Tracer) or len(x.devices()) == 1:
         return x
+    if isinstance(x.sharding, NamedSharding) and x.sharding.mesh.explicit_axes:
+        # JAX 0.12 leaves the mesh in the type of an array that it gathers onto one device.
+        x = jax.device_put(x, x.sharding.update(spec=PartitionSpec()))
     if x.is_fully_replicated:
         return x.addressable_data(0)
     return jax.device_put(x, min(x.devices(), key=lambda device: device.id))

@@ -68,14 +68,20 @@ def trace_replica(
         except Exception as error:
             errors.append((bool(mesh.manual_axes), error))
             continue
-        # A shard_map in the model needs an axis that is not manual yet.
-        if not (mesh.manual_axes and has_shard_map(jaxpr)):
+        # A shard_map or a stated sharding in the model needs an axis that is not manual yet.
+        if not (mesh.manual_axes and (has_shard_map(jaxpr) or _states_a_sharding(jaxpr))):
             return Traced(jaxpr, shapes, bool(mesh.manual_axes))
     # The error on the user's own mesh is the one that plain jit would give.
     _, first = min(errors, key=lambda entry: entry[0])
     if "shard_map" in str(first):
         first.add_note(_INNER_SHARD_MAP.format(grid.reducer_names))
     raise first
+
+
+def _states_a_sharding(jaxpr: core.ClosedJaxpr) -> bool:
+    """JAX accepts one with a mesh of its own on manual axes too, and refuses it only later."""
+    params = jax.tree.leaves([list(x.params.values()) for x in all_equations(jaxpr.eqns)])
+    return any(isinstance(x, NamedSharding) and named_in(x.spec) for x in params)
 
 
 def _meshes_for(grid: ReplicaMesh, splits: Sequence[Split]) -> Iterator[tuple[AbstractMesh, bool]]:

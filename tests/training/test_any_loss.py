@@ -15,7 +15,7 @@ from jax.experimental.custom_partitioning import custom_partitioning
 from jax.sharding import NamedSharding
 from jax.sharding import PartitionSpec as P
 from models import grid_of, placed, train, train_on_one_device
-from replicas import assert_close, normal, several_devices
+from replicas import assert_close, cases, normal, several_devices
 
 import gradreduce as gr
 
@@ -238,6 +238,18 @@ def test_the_gradient_is_one_devices(name, layout, explicit):
     with jax.set_mesh(grid_of(shape, explicit)):
         found = run(loss_of(name), placed(PARAMS, jax.sharding.get_mesh(), specs))
     assert_close(found, expected, atol=3e-4 if "fp16" in layout else 1e-5)
+
+
+@pytest.mark.parametrize("way", cases("constraint", "jit", "device_put", quick=["constraint"]))
+def test_a_sharding_with_its_own_mesh_needs_no_split_parameter(way):
+    own = NamedSharding(grid := grid_of((4, 2)), P(None, "model"))
+    place = {
+        "constraint": lambda x: lax.with_sharding_constraint(x, own),
+        "jit": jax.jit(lambda x: x, out_shardings=own),
+        "device_put": lambda x: jax.device_put(x, own),
+    }[way]
+    found = by_train_step(lambda p, x: jnp.mean(jnp.cos(place(x @ p["w"]) + 1)), PARAMS, mesh=grid)
+    assert_close(found, on_one_device("concrete_mesh"), atol=1e-5)
 
 
 CROSSING_SITES = "groups", "batch_norm", "inner_map_with_a_collective"

@@ -194,8 +194,9 @@ def test_only_compressed_bytes_cross_the_slow_axis(spec, shard_optimizer):
     assert np.linalg.norm(whole - np.asarray(after) - expected) < 0.03 * np.linalg.norm(expected)
 
 
-def test_sharding_that_compress_over_rules_out_is_warned_of():
-    mesh, reducer = grid_of((8,)), Reducer(compression="bf16", compress_over="data")
+@pytest.mark.parametrize("explicit", [False, True])
+def test_sharding_that_compress_over_rules_out_is_warned_of(explicit):
+    mesh, reducer = grid_of((8,), explicit), Reducer(compression="bf16", compress_over="data")
     with pytest.warns(UserWarning, match="params is split over.*a copy of its own"):
         gr.TrainStep(dense, ADAM, reducer).init(placed(LAYERS[0], mesh, P("data")))
     with pytest.warns(UserWarning, match="shard_optimizer has no effect"):
