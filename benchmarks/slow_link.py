@@ -66,9 +66,9 @@ def started(problem: Problem, start_torch: Callable[..., Run], setting: Setting)
     if setting.is_ours:
         return problem.start(compression, training, option if method == "local" else None)
     keyword = {"fp16": "bucket_cap_mb", "powersgd": "rank", "averaging": "every"}[method]
-    return start_torch(
-        "run", training, exchange=method, gradient_as_bucket_view=True, **{keyword: option}
-    )
+    # On Gloo the PowerSGD hook deadlocks unless the model fits into one bucket.
+    ddp = {"gradient_as_bucket_view": True, "bucket_cap_mb": 100, keyword: option}
+    return start_torch("run", training, exchange=method, **ddp)
 
 
 def trained(problem: Problem, start: Start, setting: Setting, points: int = 1) -> np.ndarray:

@@ -31,9 +31,13 @@ def read_one_replica(
             continue
         is_summed = rule not in (Merge.EQUAL, Merge.FIRST)
         total = np.zeros(row.shape, _widest(row.dtype)) if is_summed else None
+        counts = np.zeros(row.shape, np.int32) if rule is Merge.FINITE_MEAN else None
         for index in range(1 if rule is Merge.FIRST else saved):
             stored.read(path, ((index, index + 1), *part), row[None])
-            if total is not None:
+            if total is not None and counts is not None:
+                total += np.where(is_finite := np.isfinite(row), row, np.zeros_like(row))
+                counts += is_finite
+            elif total is not None:
                 total += row
             elif not index:
                 target[...] = row
@@ -43,7 +47,9 @@ def read_one_replica(
                     f"be merged. Restore onto {saved} replicas; if it is a sparse accumulator, "
                     f"save again at the end of a window."
                 )
-        if total is not None:
+        if total is not None and counts is not None:
+            target[...] = np.where(counts, total / np.maximum(counts, 1), row.astype(total.dtype))
+        elif total is not None:
             total /= replicas if rule is Merge.TOTAL else saved
             target[...] = total
 

@@ -52,13 +52,14 @@ def _to_local_steps(switch: Switch, prefix: str, state: TrainState) -> None:
 
 def _to_synchronous(switch: Switch, prefix: str, state: TrainState) -> None:
     """The replicas go on from the mean of the sites, so the round's steps so far are kept."""
-    saved_as = dataclasses.replace(state.layout or Layout(), sites=("any",))
-    for path, x in paths_of(state).items():
+    # Which leaves belonged to a site does not depend on what the sites' axes were called.
+    saved_as = dataclasses.replace(state.layout or Layout(), sites=("site",))
+    for path, leaf in paths_of(state).items():
         own = (field + path.removeprefix(COPIES[field]) for field in _SITE_COPIES)
         source = next((x for x in (*own, path) if prefix + x in switch.sources), None)
         if source is not None and saved_as.is_per_site(source):
             switch.sources[prefix + path] = switch.sources[prefix + source]
-            switch.merged[prefix + path] = site_placement(path, x).merge
+            switch.merged[prefix + path] = site_placement(path, leaf).merge
     unused = [*_SITE_COPIES, ".round"] + [".window_start"] * (state.window_start is None)
     _drop(switch, *(prefix + field for field in unused))
     switch.fresh.update(prefix + x for x in paths_of(state) if x.startswith(_RESIDUALS))

@@ -159,6 +159,11 @@ def collectives(equation: JaxprEqn, scope: str = "") -> Iterator[tuple[Labels, s
             yield from collectives(inner, f"{scope}/{inner.source_info.name_stack}")
 
 
+def collective_axes(traced: AnyJaxpr) -> Labels:
+    """The axes across which a jaxpr sends anything."""
+    return NO_LABELS.union(*(axes for x in traced.eqns for axes, _ in collectives(x)))
+
+
 def mapped_axes(equations: Iterable[JaxprEqn]) -> Labels:
     """The axes that these equations' collectives and `axis_index` calls name."""
     return NO_LABELS.union(

@@ -2,7 +2,7 @@
 
 import dataclasses
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Collection, Hashable
 from dataclasses import KW_ONLY, dataclass
 from typing import Any, NamedTuple
 
@@ -169,6 +169,16 @@ class Rounds:
             ps_parameters=None,
         )
 
+    def refuse_crossing(self, axes: Collection[Hashable]) -> None:
+        """`axes` are those of the collectives in a site's step."""
+        if crossed := [name for name in self.sites if name in axes]:
+            raise ValueError(
+                f"The loss or the optimizer has a collective over {crossed[0]!r}, but with "
+                f"LocalSteps nothing crosses between sites inside a round. Use only the site's own "
+                f"axes, which are {self.fast_axes}. A TrainStep averages model state over the "
+                f"sites at the end of each round."
+            )
+
     def check_momentum(self, adam_b1: float | None) -> None:
         """Momentum that outlasts a round compounds with the outer one, and training oscillates."""
         every = self.options.every
@@ -244,7 +254,7 @@ def declare_own(tree: PyTree) -> PyTree:
 
     def place(x: Array) -> Placement:
         is_float = jnp.issubdtype(x.dtype, jnp.inexact)
-        return Placement(Held.PER_REPLICA, Merge.MEAN if is_float else Merge.FIRST)
+        return Placement(Held.PER_REPLICA, Merge.FINITE_MEAN if is_float else Merge.FIRST)
 
     return jax.tree.map(place, tree)
 

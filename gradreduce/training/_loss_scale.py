@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
 
 from gradreduce.core.checks import is_finite_number, whole_number
@@ -100,11 +101,17 @@ def next_scale(
 
 
 class OverflowWatch:
-    """Warns when windows keep overflowing at a scale that cannot fall. It waits for no step."""
+    """Warns when windows keep overflowing at a scale that cannot fall. It waits for no step.
 
-    def __init__(self) -> None:
+    With local steps it watches each site of this process, as the metrics show only the first.
+    """
+
+    LOST_ROUND = -2.0  # the outcome of a step that ended a round without this site's progress
+
+    def __init__(self, has_sites: bool) -> None:
+        self._has_sites = has_sites
         self._pending: collections.deque[Any] = collections.deque()
-        self._in_a_row = 0
+        self._in_a_row: Any = 0
 
     @staticmethod
     def outcome(before: LossScaleState, after: LossScaleState, counts: Any, skipped: Any) -> Array:
@@ -115,14 +122,26 @@ class OverflowWatch:
     def note(self, outcome: Array) -> None:
         self._pending.append(outcome)
         while self._pending and self._pending[0].is_ready():
-            scale = float(self._pending.popleft())
-            self._in_a_row = 0 if scale < 0 else self._in_a_row + (scale > 0)
-            if scale > 0 and self._in_a_row == _OVERFLOWS_BEFORE_WARNING:
-                warnings.warn(
-                    f"{self._in_a_row} optimizer steps in a row were skipped, because gradients "
-                    f"are not finite at a loss scale of {scale:g}, which will not fall further. "
-                    f"Nothing is being trained. Use a smaller fixed loss_scale, which may be "
-                    f"below 1, compute in bfloat16, or look for a NaN in the data or the model.",
-                    RuntimeWarning,
-                    stacklevel=4,
+            shards = self._pending.popleft().addressable_shards
+            outcomes = np.array([x.data for x in (shards if self._has_sites else shards[:1])])
+            self._in_a_row = np.where(outcomes < 0, 0, self._in_a_row + (outcomes > 0))
+            stuck = outcomes[(outcomes > 0) & (self._in_a_row == _OVERFLOWS_BEFORE_WARNING)]
+            if stuck.size:
+                where = " at a site" if self._has_sites else ""
+                _warn(
+                    f"{_OVERFLOWS_BEFORE_WARNING} optimizer steps in a row were skipped{where}, "
+                    f"because gradients are not finite at a loss scale of {stuck[0]:g}, which will "
+                    f"not fall further. Nothing is being trained{where and ' there'}. Look for a "
+                    f"NaN in the data or the model, compute in bfloat16, or use a smaller fixed "
+                    f"loss_scale, which may be below 1."
                 )
+            if self.LOST_ROUND in outcomes:
+                _warn(
+                    "A site's round of local steps was thrown away, because its parameters or its "
+                    "model state were not finite. If this repeats, its optimizer has diverged: go "
+                    "back to a checkpoint with a lower learning rate, or clip the gradients."
+                )
+
+
+def _warn(message: str) -> None:
+    warnings.warn(message, RuntimeWarning, stacklevel=5)  # the user's call of the step

@@ -133,6 +133,7 @@ def _with_local_steps(rounds: Rounds) -> _DistributedTransformation:
         if params is None:
             raise ValueError("LocalSteps needs the parameters: update(grads, state, params).")
         traits = _checked_traits(optimizer, reducer, grads, state.inner, params, extra)
+        rounds.refuse_crossing(traits.collective_axes)
         rounds.check_momentum(traits.adam_b1)
         site = OptimizerState(state.reducer, state.inner)
         # A NaN in a site's moments would never go away, so sites skip such gradients.

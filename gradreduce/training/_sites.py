@@ -18,10 +18,10 @@ from jax.sharding import PartitionSpec as P
 
 from gradreduce.core.paths import PyTree, by_path
 from gradreduce.reducer import ReducerState, starts_window, treatments
-from gradreduce.training._jaxprs import collectives
+from gradreduce.training._jaxprs import collective_axes
 from gradreduce.training._layout import StoredState, follow_parameters, shared_out
 from gradreduce.training._local_steps import Rounds, widened
-from gradreduce.training._loss_scale import NO_SCALING, first_scale
+from gradreduce.training._loss_scale import NO_SCALING, OverflowWatch, first_scale
 from gradreduce.training._mesh import Layout, ReplicaMesh, restacked, unstacked
 from gradreduce.training._partition import Frozen, map_by_path, with_leaves, without
 from gradreduce.training._replica_step import Loss, Step
@@ -94,19 +94,19 @@ class SiteSteps:
             state = self._with_site(state, site, self._is_between_windows(site), report.weight)
             state, is_lost = self._end_round_after(self.rounds.options.every, state)
             metrics = report.metrics._replace(skipped=report.metrics.skipped | is_lost)
-            return state, aux, report._replace(metrics=metrics)
+            return state, aux, Report(metrics, _outcome(report.outcome, is_lost), None)
 
         return self._on_sites(one_site, state, batch, shared)
 
     def flush(self, _: object, state: TrainState, *__: None) -> Result:
         def one_site(state: TrainState, *unused: None) -> Result:
-            report = Report(None, None, None)
+            outcome = None
             if self.update.accumulates:
-                site, _, report = self._step.flush(None, self._as_site(state))
-                state = self._with_site(
-                    state, site, ~self._is_between_windows(state), jnp.zeros(())
-                )
-            return self._end_round_after(1, state)[0], None, report
+                ends_window = ~self._is_between_windows(state)  # An empty one is no step.
+                site, _, (_, outcome, _) = self._step.flush(None, self._as_site(state))
+                state = self._with_site(state, site, ends_window, batch_weight=0)
+            state, is_lost = self._end_round_after(1, state)
+            return state, None, Report(None, _outcome(outcome, is_lost), None)
 
         return self._on_sites(one_site, state, None, None)
 
@@ -147,14 +147,7 @@ class SiteSteps:
     def _run_apart(self, step: Callable[..., Result], *args: PyTree) -> Result:
         """Calls `step`, unless it would make a site wait for another."""
         traced, shapes = jax.make_jaxpr(step, return_shape=True)(*args)
-        for axes, _ in (found for equation in traced.eqns for found in collectives(equation)):
-            if crossed := [name for name in self.rounds.sites if name in axes]:
-                raise ValueError(
-                    f"The loss or the optimizer has a collective over {crossed[0]!r}, but with "
-                    f"LocalSteps nothing crosses between sites inside a round. Use only the "
-                    f"site's own axes, which are {self.rounds.fast_axes}. Model state is averaged "
-                    f"over the sites at the end of each round."
-                )
+        self.rounds.refuse_crossing(collective_axes(traced))
         results = core.jaxpr_as_fun(traced)(*jax.tree.leaves(args))
         result: Result = jax.tree.unflatten(jax.tree.structure(shapes), results)
         return result
@@ -172,9 +165,9 @@ class SiteSteps:
         )
 
     def _with_site(
-        self, state: TrainState, site: TrainState, ended_window: Array, weight: Any
+        self, state: TrainState, site: TrainState, ended_window: Array, batch_weight: Any
     ) -> TrainState:
-        """Undoes `_as_site` after a call whose batch had this weight, and counts that call."""
+        """Undoes `_as_site` after a call, and counts it. Without a weight, a batch counts 1."""
         stepped = by_path(site.params)
         local = {path: stepped[path] for path in self.update.traits.local}
         after = site._replace(
@@ -185,8 +178,9 @@ class SiteSteps:
             site_model_state=site.model_state,
         )
         assert state.round is not None
-        earlier = state.opt_state.reducer.weight
-        weight = (1 if weight is None else weight) + (0 if earlier is None else earlier.sum())
+        weight = jnp.asarray(1.0 if batch_weight is None else batch_weight, float)
+        if state.opt_state.reducer.weight is not None:  # that of the window's earlier batches
+            weight += state.opt_state.reducer.weight.sum()
         round = self.rounds.after_batch(state.round, ended_window, weight)
         return self._relaid(after, to_replicas=False)._replace(round=round)
 
@@ -255,3 +249,7 @@ class SiteSteps:
         state, change, weight = restacked((state, change, weight))
         after, mean, flags = shards.exchange(send, state, change, weight, P(), P())
         return unstacked(after), mean, flags
+
+
+def _outcome(of_step: Array | None, is_lost: Array) -> Array:
+    return jnp.where(is_lost, OverflowWatch.LOST_ROUND, 0.0 if of_step is None else of_step)

@@ -92,6 +92,8 @@ class _Unpacked(NamedTuple):
 class Metrics(_Unpacked):
     """What a step reports. It unpacks into the first four.
 
+    With `LocalSteps`, "all replicas" are those of this process's first site.
+
     Attributes:
         loss: The mean over all replicas, weighted where there is a `weight_fn`.
         aux: The loss's auxiliary output, stacked by this process's replicas.

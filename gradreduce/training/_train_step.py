@@ -95,7 +95,7 @@ class TrainStep:
         self._updates: dict[Hashable, Update] = {}
         self._programs: dict[Hashable, Programs] = {}
         self._agreed: set[Hashable] = set()
-        self._overflows = OverflowWatch()
+        self._overflows = OverflowWatch(has_sites=self._rounds is not None)
 
     def init(
         self,

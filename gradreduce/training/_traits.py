@@ -23,6 +23,7 @@ from gradreduce.training._jaxprs import (
     Dependencies,
     Labels,
     all_equations,
+    collective_axes,
     mapped_axes,
     obstacle_to_vmap,
 )
@@ -47,6 +48,7 @@ class Traits:
     local: frozenset[str]  # parameters that the reducer keeps local
     local_state: frozenset[str]  # the leaves of its state that depend on those
     uses_axes: bool  # whether it has collectives, or asks for its replica's index
+    collective_axes: Labels  # the axes of those collectives
     is_plain: bool  # whether it is only array operations, which vmap runs at no cost
     adam_b1: float | None  # where it can be read off, which is good enough for a warning
 
@@ -224,6 +226,7 @@ class _Probe:
             local=local,
             local_state=frozenset(path for path, labels in state.items() if labels & names),
             uses_axes=uses_axes,
+            collective_axes=collective_axes(self._traced),
             is_plain=not (
                 uses_axes or is_costly or self.calls or obstacle_to_vmap(self._traced, {})
             ),
@@ -232,6 +235,7 @@ class _Probe:
 
     def _adam_b1(self) -> float | None:
         """The largest constant by which the update multiplies one of Adam's first moments."""
+        # The state is the traced function's last argument.
         inputs = dict(
             zip(reversed(by_path(self._state)), reversed(self._traced.jaxpr.invars), strict=False)
         )

@@ -92,6 +92,22 @@ def test_sites_that_skipped_different_steps_can_be_merged(tmp_path):
     assert state.loss_scale.scale.tolist() == [2**15] * 4 and step.opt_state(state)[0].count == 2
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize("takes_local_steps", [False, True])
+def test_a_site_that_has_overflowed_spoils_no_other(takes_local_steps, tmp_path):
+    def run(optimizer, sites):
+        step = gr.TrainStep(lambda w, x: w[0] * x.sum(), optimizer, mesh=mesh_of(sites))
+        return step, step.init(np.float32([0, -np.inf]))
+
+    sgd = optax.sgd(1, momentum=0.5)
+    local = gr.LocalSteps(sgd, 8, outer=optax.sgd(1))
+    gr.save_checkpoint(tmp_path, train(*run(local, 2), [np.float32([1, 3e38])] * 2)[0], 2)
+    step, like = run(local if takes_local_steps else sgd, 4)
+    state = step.flush(gr.restore_checkpoint(tmp_path, like))
+    assert step.params(state).tolist() == [-2.5, -np.inf]
+    assert step.opt_state(state)[0].trace.tolist() == [1.5, 0]
+
+
 @pytest.mark.parametrize("specs", cases(P(), FSDP, quick=[P()]))
 def test_a_synchronous_run_continues_with_local_steps_and_back(specs, tmp_path):
     batches, synchronous, local = (

@@ -238,12 +238,21 @@ def test_a_site_whose_parameters_overflow_is_left_out_of_the_round(compression):
         compression=compression,
     )
     huge, plain = np.float32([8e37] * 4 + [1] * 4), np.float32([1] * 4 + [3] * 4)
-    state, history = train(step, step.init(np.zeros((4, 64), np.float32)), [huge, huge])
+    with pytest.warns(RuntimeWarning, match="round of local steps was thrown away"):
+        state, history = train(step, step.init(np.zeros((4, 64), np.float32)), [huge, huge])
+        state = step.flush(state)  # A warning waits for no step, so it may come one call late.
     assert [bool(metrics.skipped) for metrics in history] == [False, True]
     assert_close(step.params(state), np.full((4, 64), -8), rtol=0.02)
     state, history = train(step, state, [plain, plain])
     assert_close(step.params(state), np.full((4, 64), -8 - (8 + 24) / 2), rtol=0.02)
     assert not history[-1].skipped
+
+
+def test_a_site_that_the_metrics_do_not_show_is_watched_too():
+    step = gr.TrainStep(squared_error, gr.LocalSteps(optax.sgd(0.1), 4), mesh=mesh_of(2))
+    with pytest.warns(RuntimeWarning, match="5 optimizer steps in a row were skipped at a site"):
+        _, history = train(step, step.init(0.0), [np.float32([1, np.nan])] * 6)
+    assert not any(metrics.skipped for metrics in history)
 
 
 def test_model_state_is_averaged_once_a_round_and_replicas_get_their_own_keys():

@@ -107,6 +107,13 @@ def test_sparse_updates_become_dense():
     assert_close(params, stacked(Sites(loss, optax.sgd(0.5), OUTER, 2, first, 2).run(batches).own))
 
 
+def test_an_optimizer_with_a_collective_between_sites_is_refused():
+    averaging = optax.stateless(lambda grads, _: jax.lax.pmean(grads, "data"))
+    optimizer = gr.DistributedOptimizer(gr.LocalSteps(averaging, 2))
+    with pytest.raises(ValueError, match="collective over 'data'"):
+        trained(mapped(step_with(optimizer), "vmap", 2), optimizer, mlp_batches(1), [2])
+
+
 def test_update_needs_the_parameters():
     optimizer = gr.DistributedOptimizer(LOCAL)
     with pytest.raises(ValueError, match="needs the parameters"):
