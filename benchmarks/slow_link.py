@@ -4,8 +4,8 @@ python benchmarks/slow_link.py race [--plot FILE] [--torch-python PYTHON]
 python benchmarks/slow_link.py tune METHOD --options ... --steps ... --learning-rates ... --b1 ...
 
 `tune` gives the final loss of each combination. A loss does not depend on the link, so it leaves
-the link unshaped. `race` runs the settings below, which are the fastest that `tune` found to come
-within 1% of the best synchronous run.
+the link unshaped. `race` runs the settings below, and says if one does not come within 1% of the
+best synchronous run. docs/benchmarks.md lists the others that were tried.
 """
 
 import argparse
@@ -54,9 +54,25 @@ class Setting(NamedTuple):
         return METHODS[self.method].format(self.option) + compression
 
 
-BEST_SYNCHRONOUS = Setting("synchronous", 1, Training(304, 1e-3, 0.7))
-FP16 = Setting("fp16", 1, BEST_SYNCHRONOUS.training)
-RACES = {"100mbit": [FP16], "10mbit": [FP16]}
+TUNED = Training(304, 1.3e-3, 0.5)
+BEST_SYNCHRONOUS = Setting("synchronous", 1, TUNED)
+FP16 = Setting("fp16", 1, TUNED)
+POWER_SGD = Setting("powersgd", 4, TUNED._replace(steps=416))
+RACES = {
+    "100mbit": [
+        Setting("local", 8, TUNED, "int2"),
+        Setting("synchronous", 1, TUNED, "int2"),
+        Setting("averaging", 64, Training(448, 1e-3, 0.5)),
+        POWER_SGD,
+        FP16,
+    ],
+    "10mbit": [
+        Setting("local", 8, TUNED, "1bit"),
+        Setting("averaging", 128, Training(512, 1e-3, 0.5)),
+        POWER_SGD,
+        FP16,
+    ],
+}
 
 Start = Callable[[Setting], Run]
 
