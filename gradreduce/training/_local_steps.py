@@ -27,7 +27,7 @@ from gradreduce.training._mesh import Names
 from gradreduce.training._partition import average, select
 
 # Early changes are large and soon out of date, so the outer momentum starts low. That is what lets
-# a learning rate stay as it was tuned. docs/benchmarks.md has the runs behind both numbers.
+# a learning rate stay as it was tuned. Both numbers were tuned on benchmarks/quality.py's text.
 _MOST_MOMENTUM, _ROUNDS_TO_HALF = 0.8, 20
 
 
