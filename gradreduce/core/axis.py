@@ -34,6 +34,16 @@ def axis_names(axis_name: AxisName) -> tuple[Hashable, ...]:
     return names
 
 
+def some_axes(argument: str, given: AxisName, names: tuple[Hashable, ...]) -> tuple[Hashable, ...]:
+    """The axes in `given`, which must be distinct, and among the reducer's `names`."""
+    chosen = tuple(given) if isinstance(given, tuple | list) else (given,)
+    if not chosen or len(set(chosen) & set(names)) != len(chosen):
+        raise ValueError(
+            f"{argument} must name one or several of the reducer's axes {names}; got {given!r}."
+        )
+    return chosen
+
+
 @dataclass(frozen=True)
 class Axis:
     """The replicas that one or several mapped axes span, in row-major order."""

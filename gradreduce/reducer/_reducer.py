@@ -13,7 +13,7 @@ from jax import Array
 
 from gradreduce.bprop._mirrors import is_differentiable, with_backward_rule
 from gradreduce.compression._registry import Compression, is_chooser, resolve
-from gradreduce.core.axis import Axis, AxisName, axis_names
+from gradreduce.core.axis import Axis, AxisName, axis_names, some_axes
 from gradreduce.core.checks import refuse_replicated, refuse_summed, whole_number
 from gradreduce.core.varying import Tree, sharded_like
 from gradreduce.exchange import DEFAULT_BUCKET_BYTES
@@ -91,12 +91,8 @@ class DistributedGradReducer:
             )
         slow = self.compress_over
         slow = tuple(slow) if isinstance(slow, list) else slow
-        given = slow if isinstance(slow, tuple) else (slow,)
-        if slow is not None and not (given and len(set(given) & set(names)) == len(given)):
-            raise ValueError(
-                f"compress_over must name one or several of the reducer's axes {names}; "
-                f"got {slow!r}."
-            )
+        if slow is not None:
+            some_axes("compress_over", slow, names)
         compression = self.compression
         checked = {
             "compress_over": slow,

@@ -11,7 +11,7 @@ import jax.numpy as jnp
 import optax
 from jax import Array
 
-from gradreduce.core.axis import Axis, AxisName, Replicas, axis_names
+from gradreduce.core.axis import Axis, AxisName, Replicas, axis_names, some_axes
 from gradreduce.core.checks import check_transformation, whole_number
 from gradreduce.core.dtypes import widen
 from gradreduce.core.paths import PyTree
@@ -125,12 +125,7 @@ class Rounds:
     reducer: DistributedGradReducer
 
     def __post_init__(self) -> None:
-        names, given, slow = self._names, self._given_sites, self.reducer.compress_over
-        if not given or len(set(given) & set(names)) != len(given):
-            raise ValueError(
-                f"over must name one or several of the reducer's axes {names}; "
-                f"got {self.options.over!r}."
-            )
+        given, slow = self._given_sites, self.reducer.compress_over
         if slow is not None and not set(axis_names(slow)) <= set(given):
             raise ValueError(
                 f"Gradients are exact within a site, so compress_over={slow!r} must be among the "
@@ -240,8 +235,7 @@ class Rounds:
     @property
     def _given_sites(self) -> Names:
         choices = self.options.over, self.reducer.compress_over, self._names
-        given = next(x for x in choices if x is not None)
-        return given if isinstance(given, tuple) else (given,)
+        return some_axes("over", next(x for x in choices if x is not None), self._names)
 
 
 def widened(tree: PyTree) -> PyTree:
