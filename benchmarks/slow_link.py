@@ -12,15 +12,12 @@ import argparse
 import functools
 import itertools
 import sys
-import time
 from collections.abc import Callable
 from pathlib import Path
 from typing import NamedTuple
 
-import jax
 import link
-import numpy as np
-from transformer_runs import ALONE, Problem, Run, Training, draw, timed_curve, torch_peer
+from transformer_runs import Problem, Run, Training, draw, seconds_for, timed_curves, torch_peer
 
 import gradreduce as gr
 from gradreduce.cli._measure import describe_setup
@@ -40,14 +37,6 @@ class Setting(NamedTuple):
     option: int
     training: Training
     compression: str = "none"
-
-    @property
-    def every(self) -> int:
-        return self.option if self.method in ("local", "averaging") else 1
-
-    @property
-    def is_ours(self) -> bool:
-        return self.method in ("synchronous", "local")
 
     def __str__(self) -> str:
         compression = "" if self.compression == "none" else f", {self.compression}"
@@ -70,86 +59,69 @@ RACES = {
         Setting("local", 8, TUNED, "1bit"),
         Setting("averaging", 128, Training(512, 1e-3, 0.5)),
         POWER_SGD,
-        FP16,
     ],
 }
+# These would take half an hour, so their times are scaled up from a few steps.
+SCALED_UP = {"10mbit": [FP16]}
 
 Start = Callable[[Setting], Run]
 
 
 def started(problem: Problem, start_torch: Callable[..., Run], setting: Setting) -> Run:
     method, option, training, compression = setting
-    if setting.is_ours:
+    if method in ("synchronous", "local"):
         return problem.start(compression, training, option if method == "local" else None)
     keyword = {"fp16": "bucket_cap_mb", "powersgd": "rank", "averaging": "every"}[method]
     # On Gloo the PowerSGD hook deadlocks unless the model fits into one bucket.
     ddp = {"gradient_as_bucket_view": True, "bucket_cap_mb": 100, keyword: option}
-    return start_torch("run", training, exchange=method, **ddp)
+    return start_torch(str(setting), training, exchange=method, **ddp)
 
 
-def trained(problem: Problem, start: Start, setting: Setting, points: int = 1) -> np.ndarray:
-    return timed_curve(problem, start(setting), setting.training.steps, points, setting.every)
+def final_loss(problem: Problem, run: Run) -> float:
+    return timed_curves(problem, [run])[0][-1, 1]
 
 
 def tune(options: argparse.Namespace, problem: Problem, start: Start) -> None:
     grid = options.options, options.steps, options.learning_rates, options.b1
     for option, *training in itertools.product(*grid):
         setting = Setting(options.method, option, Training(*training), options.compression)
-        print(
-            f"{setting}, {setting.training}: {trained(problem, start, setting)[-1, 1]:.4f}",
-            flush=True,
-        )
+        loss = final_loss(problem, start(setting))
+        print(f"{setting}, {setting.training}: {loss:.4f}", flush=True)
 
 
 def race(options: argparse.Namespace, problem: Problem, start: Start) -> None:
-    best = trained(problem, start, BEST_SYNCHRONOUS)[-1, 1]
+    best = final_loss(problem, start(BEST_SYNCHRONOUS))
     print(f"The loss to reach is {1.01 * best:.4f}, 1% over {best:.4f}.", flush=True)
     losses: dict[Setting, float] = {}
     for rate, settings in RACES.items():
-        is_first = not losses
-        steps = BEST_SYNCHRONOUS.training.steps
-        alone = seconds_for(problem.start(ALONE, BEST_SYNCHRONOUS.training), steps)
-        print(f"\n{rate:<40}{'steps':>6}{'seconds':>9}{'ratio':>7}{'loss':>8}")
-        print(f"{'the synchronous run with no exchange':<40}{steps:6}{alone:9.1f}", flush=True)
-        curves = {}
-        for setting in settings:
-            steps, note = setting.training.steps, ""
-            if is_first or setting.is_ours:
-                link.cap(rate)
-                curves[str(setting)] = trained(
-                    problem, start, setting, options.points if is_first else 1
-                )
-                seconds, losses[setting] = curves[str(setting)][-1]
-            else:  # The fp16 hook alone would take half an hour.
-                link.cap(link.UNSHAPED)
-                if setting not in losses:
-                    losses[setting] = trained(problem, start, setting)[-1, 1]
-                run, timed = start(setting), max(setting.every, 4)
-                seconds_for(run, timed)  # PowerSGD's first steps are uncompressed.
-                link.cap(rate)
-                seconds, note = seconds_for(run, timed) * steps / timed, f"  from {timed} steps"
-            note += "" if losses[setting] <= 1.01 * best else "  NOT REACHED"
-            figures = f"{steps:6}{seconds:9.1f}{seconds / alone:7.2f}{losses[setting]:8.4f}"
-            print(f"{setting!s:<40}{figures}{note}", flush=True)
+        is_drawn = options.plot and not losses
+        runs = [problem.start_apart(TUNED), *map(start, settings)]
+        link.cap(rate)
+        apart, *curves = timed_curves(problem, runs, options.points if is_drawn else 1)
+        seconds = {x: curve[-1, 0] for x, curve in zip(settings, curves, strict=True)}
+        losses |= {x: curve[-1, 1] for x, curve in zip(settings, curves, strict=True)}
+        for setting in SCALED_UP.get(rate, []):
+            link.cap(link.UNSHAPED)
+            run = start(setting)
+            seconds_for(run, 2)  # DDP lays out its buckets again after its first step.
+            link.cap(rate)
+            seconds[setting] = seconds_for(run, 4) / 4 * run.steps
         link.cap(link.UNSHAPED)
-        if is_first and options.plot and gr.rank() == 0:
-            draw(curves, rate, options.plot)
 
-
-def seconds_for(run: Run, steps: int) -> float:
-    gr.barrier()
-    start = time.perf_counter()
-    for _ in range(steps):
-        result = run.step()
-    jax.block_until_ready(result)
-    gr.barrier()
-    return time.perf_counter() - start
+        print(f"\n{rate:<40}{'steps':>6}{'seconds':>9}{'ratio':>7}{'loss':>8}")
+        print(f"{'the synchronous run with no exchange':<40}{TUNED.steps:6}{apart[-1, 0]:9.1f}")
+        for setting, time in seconds.items():
+            figures = f"{setting.training.steps:6}{time:9.1f}{time / apart[-1, 0]:7.2f}"
+            note = "" if losses[setting] <= 1.01 * best else "  NOT REACHED"
+            print(f"{setting!s:<40}{figures}{losses[setting]:8.4f}{note}", flush=True)
+        if is_drawn and gr.rank() == 0:
+            draw(dict(zip(map(str, settings), curves, strict=True)), rate, options.plot)
 
 
 def main(options: argparse.Namespace) -> None:
     print(describe_setup())
     raced = [x.training.steps for settings in RACES.values() for x in settings]
-    problem = Problem(max(options.steps if options.mode is tune else raced))
+    problem = Problem(max(options.steps if options.mode is tune else raced), options.seed)
     with torch_peer(options.torch_python, problem) as start_torch:
         options.mode(options, problem, functools.partial(started, problem, start_torch))
 
@@ -163,6 +135,7 @@ if __name__ == "__main__":
     for each, mode in ((racing, race), (tuning, tune)):
         each.set_defaults(mode=mode)
         each.add_argument("--torch-python", default=sys.executable)
+        each.add_argument("--seed", type=int, default=0, help="of the weights and the batches")
     racing.add_argument("--points", type=int, default=8, help="of each curve")
     racing.add_argument("--plot", type=Path, metavar="FILE", help="draw the first link's curves")
     tuning.add_argument("method", choices=METHODS)

@@ -12,7 +12,7 @@ from typing import Any
 
 import link
 import optax
-from transformer_runs import ALONE, Problem, Training, draw, timed_curve, torch_peer
+from transformer_runs import ALONE, Problem, Training, draw, timed_curves, torch_peer
 
 import gradreduce as gr
 from gradreduce.cli._measure import describe_setup, median_ms
@@ -82,7 +82,7 @@ def tuned_learning_rate(problem: Problem, peaks: list[float]) -> float:
     losses = {}
     for peak in peaks:
         run = problem.start("none", Training(problem.steps, peak))
-        losses[peak] = timed_curve(problem, run, problem.steps, points=1)[0, 1]
+        losses[peak] = timed_curves(problem, [run])[0][0, 1]
         print(f"uncompressed, learning rate {peak:g}: {losses[peak]:.4f}", flush=True)
     return min(losses, key=losses.get)
 
@@ -98,7 +98,7 @@ def train(options: argparse.Namespace, problem: Problem, start_ddp: Any) -> None
     curves = {}
     for name in dict.fromkeys(["none", *(options.compressors or TRAINED), best]):
         run = (start_ddp if name in DDP else problem.start)(name, training, **DDP.get(name, {}))
-        curves[name] = timed_curve(problem, run, problem.steps, options.points)
+        [curves[name]] = timed_curves(problem, [run], options.points)
         seconds, loss = curves[name][-1]
         print(f"{name:<28}{seconds:8.1f}{loss:8.4f}{loss / curves['none'][-1, 1] - 1:+11.2%}")
     if options.plot and gr.rank() == 0:
