@@ -37,9 +37,12 @@ def on_two_ranks(work: Callable[[], None]) -> None:
     sys.exit(any(statuses))
 
 
-def cap(rate: str) -> None:
-    """Limits what each rank sends to a rate such as "1gbit". Both ranks call it."""
-    discipline = "pfifo" if rate == UNSHAPED else f"tbf rate {rate} burst 256kb latency 50ms"
+def cap(rate: str, burst: str = "256kb") -> None:
+    """Limits what each rank sends to a rate such as "1gbit". Both ranks call it.
+
+    After a pause, the first `burst` bytes pass at once.
+    """
+    discipline = "pfifo" if rate == UNSHAPED else f"tbf rate {rate} burst {burst} latency 50ms"
     _run(f"tc qdisc replace dev {INTERFACE} root {discipline}")
     gr.barrier()
 

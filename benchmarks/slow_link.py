@@ -63,6 +63,7 @@ RACES = {
 }
 # These would take half an hour, so their times are scaled up from a few steps.
 SCALED_UP = {"10mbit": [FP16]}
+BURST = "16kb"  # The usual one would pass over half of a compressed round for free.
 
 Start = Callable[[Setting], Run]
 
@@ -96,7 +97,7 @@ def race(options: argparse.Namespace, problem: Problem, start: Start) -> None:
     for rate, settings in RACES.items():
         is_drawn = options.plot and not losses
         runs = [problem.start_apart(TUNED), *map(start, settings)]
-        link.cap(rate)
+        link.cap(rate, BURST)
         apart, *curves = timed_curves(problem, runs, options.points if is_drawn else 1)
         seconds = {x: curve[-1, 0] for x, curve in zip(settings, curves, strict=True)}
         losses |= {x: curve[-1, 1] for x, curve in zip(settings, curves, strict=True)}
@@ -104,7 +105,7 @@ def race(options: argparse.Namespace, problem: Problem, start: Start) -> None:
             link.cap(link.UNSHAPED)
             run = start(setting)
             seconds_for(run, 2)  # DDP lays out its buckets again after its first step.
-            link.cap(rate)
+            link.cap(rate, BURST)
             seconds[setting] = seconds_for(run, 4) / 4 * run.steps
         link.cap(link.UNSHAPED)
 
