@@ -1,5 +1,6 @@
 """Fits what the replicas saved to another number of them, by the rule that each leaf declares."""
 
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
@@ -8,13 +9,19 @@ import numpy as np
 from numpy.typing import NDArray
 
 from gradreduce.checkpoint._leaves import Leaf, reducer_states, without_replica_axis
-from gradreduce.checkpoint._stored import Box, Stored, cut, whole, within
+from gradreduce.checkpoint._stored import Box, Stored, cut, shape_of, whole, within
 from gradreduce.core.placement import Merge
 from gradreduce.core.row_tensor import is_rows
 
 
 def read_one_replica(
-    stored: Stored, path: str, rule: Merge, replicas: int, box: Box, out: NDArray[Any]
+    stored: Stored,
+    path: str,
+    rule: Merge,
+    replicas: int,
+    sound_sites: Callable[[int], Sequence[int]],
+    box: Box,
+    out: NDArray[Any],
 ) -> None:
     """Fills `out` with what each of `replicas` is to hold of a box of the leaf."""
     entry = stored.entries[path]
@@ -22,6 +29,7 @@ def read_one_replica(
     scale = saved / replicas if rule is Merge.TOTAL else 1
     if not entry.per_replica and scale == 1:
         return stored.read(path, box, out)
+    rows = sound_sites(saved) if rule is Merge.SITE_MEAN else range(saved)
     for part in cut(box, out.itemsize):
         target = out[within(part, box)]
         row = np.empty_like(target)
@@ -31,13 +39,9 @@ def read_one_replica(
             continue
         is_summed = rule not in (Merge.EQUAL, Merge.FIRST)
         total = np.zeros(row.shape, _widest(row.dtype)) if is_summed else None
-        counts = np.zeros(row.shape, np.int32) if rule is Merge.FINITE_MEAN else None
-        for index in range(1 if rule is Merge.FIRST else saved):
+        for index in rows[:1] if rule is Merge.FIRST else rows:
             stored.read(path, ((index, index + 1), *part), row[None])
-            if total is not None and counts is not None:
-                total += np.where(is_finite := np.isfinite(row), row, np.zeros_like(row))
-                counts += is_finite
-            elif total is not None:
+            if total is not None:
                 total += row
             elif not index:
                 target[...] = row
@@ -47,11 +51,25 @@ def read_one_replica(
                     f"be merged. Restore onto {saved} replicas; if it is a sparse accumulator, "
                     f"save again at the end of a window."
                 )
-        if total is not None and counts is not None:
-            target[...] = np.where(counts, total / np.maximum(counts, 1), row.astype(total.dtype))
-        elif total is not None:
-            total /= replicas if rule is Merge.TOTAL else saved
+        if total is not None:
+            total /= replicas if rule is Merge.TOTAL else len(rows)
             target[...] = total
+
+
+def sound_sites(stored: Stored, rules: dict[str, Merge], sites: int) -> list[int]:
+    """Which of the saved sites have not overflowed. Even the others' finite values are worthless.
+
+    Some values, such as an attention mask's, are infinite at every site. So the sound sites are
+    those with the fewest that are not finite.
+    """
+    counts = np.zeros(sites, np.int64)
+    for path, entry in stored.entries.items():
+        if rules.get(path) is Merge.SITE_MEAN and entry.per_replica and entry.replicas == sites:
+            for box in cut(whole(entry.stored_shape), jnp.dtype(entry.dtype).itemsize):
+                values = np.empty(shape_of(box), jnp.dtype(entry.dtype))
+                stored.read(path, box, values)
+                counts[slice(*box[0])] += (~np.isfinite(values)).reshape(len(values), -1).sum(1)
+    return np.flatnonzero(counts == counts.min()).tolist()
 
 
 def merge_rules(stored: Stored, like: Any, leaves: dict[str, Leaf]) -> dict[str, Merge]:

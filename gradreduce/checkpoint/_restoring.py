@@ -38,6 +38,7 @@ def restored(stored: Stored, like: Tree) -> Tree:
     with_rows = {path: x for path, x in read.items() if _has_rows(stored.entries[path], x)}
     _resizing.check_replicas(stored, with_rows)
     rules = _resizing.merge_rules(stored, like, leaves) | switch.merged
+    sound = functools.cache(functools.partial(_resizing.sound_sites, stored, rules))
 
     def rebuilt(keys: Any, value: Any) -> Any:
         path = jax.tree_util.keystr(keys)
@@ -51,7 +52,9 @@ def restored(stored: Stored, like: Tree) -> Tree:
         count = leaf.replicas if path in with_rows else None
         if entry.per_replica and count == entry.replicas and path not in switch.merged:
             return built(leaf, entry, functools.partial(stored.read, path), has_rows=True)
-        fill = functools.partial(_resizing.read_one_replica, stored, path, rules[path], count or 1)
+        fill = functools.partial(
+            _resizing.read_one_replica, stored, path, rules[path], count or 1, sound
+        )
         return built(leaf, entry, fill, copies_rows=path in with_rows)
 
     state: Tree = jax.tree.map_with_path(rebuilt, like)

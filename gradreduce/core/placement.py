@@ -19,7 +19,7 @@ class Held(enum.Enum):
 class Merge(enum.Enum):
     EQUAL = "equal"  # only rows that are equal can be merged
     MEAN = "mean"  # each new replica gets the mean of the old
-    FINITE_MEAN = "finite mean"  # likewise, leaving out values that are not finite if any is
+    SITE_MEAN = "site mean"  # likewise, leaving out the sites of local steps that have overflowed
     FIRST = "first"  # each new replica gets what the first of the old had
     TOTAL = "total"  # the new replicas share the sum of the old
     WINDOW = "window"  # TOTAL if the saved window holds weights, and otherwise MEAN

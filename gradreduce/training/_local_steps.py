@@ -4,7 +4,7 @@ import dataclasses
 import warnings
 from collections.abc import Callable, Collection, Hashable
 from dataclasses import KW_ONLY, dataclass
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -25,6 +25,7 @@ from gradreduce.reducer import (
 from gradreduce.sparse import apply_updates
 from gradreduce.training._mesh import Names
 from gradreduce.training._partition import average, select
+from gradreduce.training._traits import Traits
 
 # Early changes are large and soon out of date, so the outer momentum starts low. That is what lets
 # a learning rate stay as it was tuned. Both numbers were tuned on benchmarks/quality.py's text.
@@ -45,7 +46,7 @@ class LocalSteps:
     Keep the learning rate that you tuned for synchronous steps, and set Adam's `b1` to 0.5.
 
     Args:
-        optimizer: Any optax transformation. Its state stays with the site.
+        optimizer: An optax transformation. Its state stays with the site.
         every: The number of its steps in a round.
         outer: An optax transformation, such as `optax.sgd(1.0)` for plain averaging. By default
             it is Nesterov's method at rate 1, with momentum `min(t / (t + 20), 0.8)` in round `t`.
@@ -75,6 +76,15 @@ class LocalSteps:
         object.__setattr__(self, "every", whole_number("every", self.every))
         if isinstance(self.over, list):
             object.__setattr__(self, "over", tuple(self.over))
+
+    if not TYPE_CHECKING:  # Type checkers would then accept any attribute.
+
+        def __getattr__(self, name: str) -> Any:
+            raise AttributeError(
+                f"LocalSteps has no {name!r}, as it is not an optax transformation. It goes "
+                f"outermost: put clipping and other wrappers inside it, and give it to "
+                f"gr.TrainStep or gr.DistributedOptimizer."
+            )
 
 
 class NesterovState(NamedTuple):
@@ -174,13 +184,20 @@ class Rounds:
                 f"sites at the end of each round."
             )
 
-    def check_momentum(self, adam_b1: float | None) -> None:
-        """Momentum that outlasts a round compounds with the outer one, and training oscillates."""
-        every = self.options.every
-        if self.options.outer is None and adam_b1 and adam_b1 > 0.5 and adam_b1**every > 0.1:
+    def check_optimizer(self, traits: Traits) -> None:
+        if traits.rebuilds_params:
+            raise TypeError(
+                "Schedule-free optimizers, COCOB and MADGRAD compute the parameters from their own "
+                "state. With LocalSteps that state stays with each site, and would undo the "
+                "averaging. Use an optimizer such as optax.adamw with a schedule."
+            )
+        # Momentum that outlasts a round compounds with the outer one, and training oscillates.
+        every, momentum = self.options.every, traits.momentum
+        if self.options.outer is None and momentum > 0.5 and momentum**every > 0.1:
             warnings.warn(
-                f"Adam's b1 of {adam_b1:g} carries its momentum from one round of {every} steps "
-                f"into the next, which can cost a fifth of the loss. With LocalSteps, use b1=0.5.",
+                f"The optimizer's momentum of {momentum:g} outlasts a round of {every} steps, and "
+                f"compounds with the outer one. With Adam, use b1=0.5. With other optimizers, "
+                f"lower it likewise, or pass outer=optax.sgd(1.0) for plain averaging.",
                 stacklevel=2,
             )
 
@@ -190,7 +207,8 @@ class Rounds:
 
     def after_batch(self, round: Round, ended_window: Array, weight: Array) -> Round:
         """`weight` is that of all the site's batches in the window."""
-        total = round.weight + jnp.where(ended_window, weight, 0)
+        # A weight that is not finite has spoiled only its own step, which the site skipped.
+        total = round.weight + jnp.where(ended_window & jnp.isfinite(weight), weight, 0)
         return round._replace(
             steps=round.steps + ended_window, weight=total.astype(round.weight.dtype)
         )
@@ -214,7 +232,7 @@ class Rounds:
         """`shared` and `own` each hold parameters and model state."""
         (params, model_state), axis = shared, Axis.bind(self.sites)
         # A site that has gone wrong gets no weight, but takes part so that no other site waits.
-        is_finite = jnp.isfinite(round.weight) & _stays_finite(shared, own)
+        is_finite = _stays_finite(shared, own)
         weight = jnp.where(is_finite, round.weight, 0)
         change = jax.tree.map(difference, params, own[0])
         reducer_state, mean, (counts, overflowed) = exchange(round.reducer, change, weight)
@@ -248,7 +266,7 @@ def declare_own(tree: PyTree) -> PyTree:
 
     def place(x: Array) -> Placement:
         is_float = jnp.issubdtype(x.dtype, jnp.inexact)
-        return Placement(Held.PER_REPLICA, Merge.FINITE_MEAN if is_float else Merge.FIRST)
+        return Placement(Held.PER_REPLICA, Merge.SITE_MEAN if is_float else Merge.FIRST)
 
     return jax.tree.map(place, tree)
 

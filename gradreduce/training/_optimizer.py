@@ -134,7 +134,7 @@ def _with_local_steps(rounds: Rounds) -> _DistributedTransformation:
             raise ValueError("LocalSteps needs the parameters: update(grads, state, params).")
         traits = _checked_traits(optimizer, reducer, grads, state.inner, params, extra)
         rounds.refuse_crossing(traits.collective_axes)
-        rounds.check_momentum(traits.adam_b1)
+        rounds.check_optimizer(traits)
         site = OptimizerState(state.reducer, state.inner)
         # A NaN in a site's moments would never go away, so sites skip such gradients.
         updates, site = _reduce_and_optimize(
@@ -149,9 +149,12 @@ def _with_local_steps(rounds: Rounds) -> _DistributedTransformation:
         steps = widened(with_leaves(state.shared, updates))
 
         def exchange(own: ReducerState, change: PyTree, weight: Any) -> Any:
-            sent = without(change, traits.unmoved - own.compressor.keys())
-            own, mean, flags = rounds.exchange(names, own, sent, weight)
-            return own, with_zeros(mean, change), flags
+            # `init` could not tell which leaves are frozen, so those may have residuals too.
+            used = {key: x for key, x in own.compressor.items() if key not in traits.unmoved}
+            sent = without(change, traits.unmoved)
+            after, mean, flags = rounds.exchange(names, own._replace(compressor=used), sent, weight)
+            after = after._replace(compressor=own.compressor | after.compressor)
+            return after, with_zeros(mean, change), flags
 
         def end() -> PyTree:
             own = optax.apply_updates(before, steps)
@@ -163,7 +166,9 @@ def _with_local_steps(rounds: Rounds) -> _DistributedTransformation:
         steps, shared, round = cond_or_idle(
             round.steps >= rounds.options.every, end, lambda _: (steps, state.shared, round)
         )
-        return with_leaves(updates, steps), LocalStepsState(*site, shared, round)
+        # Not every `apply_updates` casts its result back, so updates keep their own dtypes.
+        updates = optax.tree.cast_like(with_leaves(updates, steps), updates)
+        return updates, LocalStepsState(*site, shared, round)
 
     return _DistributedTransformation(init, update)
 

@@ -1,7 +1,12 @@
 """Runs a `TrainStep` with local steps: the ordinary step within each site, then the round's end.
 
 All of it is inside one `shard_map` over the sites, so the compiler cannot add traffic between them.
-There, each leaf that belongs to the site has a leading axis of length 1.
+The leading axis of a leaf that belongs to a site, such as Adam's moments, changes on the way in:
+
+- in the stored state, it has a row for each site;
+- inside that `shard_map`, it has length 1;
+- for the ordinary step, it has a row for each of the site's replicas, or is gone if the leaf is
+  sharded over them.
 """
 
 import dataclasses
@@ -99,6 +104,8 @@ class SiteSteps:
         return self._on_sites(one_site, state, batch, shared)
 
     def flush(self, _: object, state: TrainState, *__: None) -> Result:
+        """Ends a short window and a short round. It is called as a step is, but with no batch."""
+
         def one_site(state: TrainState, *unused: None) -> Result:
             outcome = None
             if self.update.accumulates:
@@ -173,7 +180,7 @@ class SiteSteps:
         after = site._replace(
             params=map_by_path(local.get, state.params),
             model_state=state.model_state,
-            loss_scale=state.loss_scale and site.loss_scale,
+            loss_scale=None if state.loss_scale is None else site.loss_scale,
             site_params=with_leaves(state.site_params, site.params),
             site_model_state=site.model_state,
         )

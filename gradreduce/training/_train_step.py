@@ -249,7 +249,7 @@ class TrainStep:
                 axes = dict(self._feeder.job.mesh.shape)
                 traits = offered_traits(self._optimizer, self._reducer, params, axes)
             if self._rounds is not None:
-                self._rounds.check_momentum(traits.adam_b1)
+                self._rounds.check_optimizer(traits)
             accumulates = self._reducer.accumulation_steps > 1
             self._updates[form] = Update(self._optimizer, traits, self._loss_scale, accumulates)
         return self._updates[form]
@@ -287,7 +287,8 @@ class TrainStep:
             cluster.count_step(_form((batch, shared))[1])
         state, aux, (metrics, outcome, _) = programs.run(method, state, batch, shared)
         if outcome is not None and not isinstance(outcome, jax.core.Tracer):
-            self._overflows.note(outcome)
+            # No later call may follow a flush to pass its warning on.
+            self._overflows.note(jax.block_until_ready(outcome) if method == "flush" else outcome)
         return programs.handed_over(state), aux, metrics
 
     def _export(self, state: TrainState, field: str) -> PyTree:

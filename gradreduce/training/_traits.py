@@ -35,6 +35,15 @@ _VALUE = ("value",)  # the label of the loss, beside ("grad", path) for each gra
 _PARAMS = ("params",)
 # Under vmap a loop runs until all replicas are done, and a constraint may not name their axes.
 _COSTLY_UNDER_VMAP = ("while", "sharding_constraint", "shard_map")
+# By name, as not every version of optax has them all.
+_REBUILDING = ("ScheduleFreeState", "COCOBState", "MadgradState")
+_MOMENTUM_FIELDS = {
+    optax.TraceState: "trace",
+    optax.ScaleByAdamState: "mu",
+    optax.ScaleByAmsgradState: "mu",
+    optax.ScaleByBeliefState: "mu",
+    optax.ScaleByLionState: "mu",
+}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -50,7 +59,8 @@ class Traits:
     uses_axes: bool  # whether it has collectives, or asks for its replica's index
     collective_axes: Labels  # the axes of those collectives
     is_plain: bool  # whether it is only array operations, which vmap runs at no cost
-    adam_b1: float | None  # where it can be read off, which is good enough for a warning
+    momentum: float  # 0 where it cannot be read off, which is good enough for a warning
+    rebuilds_params: bool  # whether it is known to compute the parameters from its own state
 
     @property
     def never_averaged(self) -> frozenset[str]:
@@ -230,24 +240,26 @@ class _Probe:
             is_plain=not (
                 uses_axes or is_costly or self.calls or obstacle_to_vmap(self._traced, {})
             ),
-            adam_b1=self._adam_b1(),
+            momentum=self._momentum(),
+            rebuilds_params=any(nodes(self._state, lambda x: type(x).__name__ in _REBUILDING)),
         )
 
-    def _adam_b1(self) -> float | None:
-        """The largest constant by which the update multiplies one of Adam's first moments."""
+    def _momentum(self) -> float:
+        """The largest constant by which the update multiplies a first moment, such as Adam's."""
         # The state is the traced function's last argument.
         inputs = dict(
             zip(reversed(by_path(self._state)), reversed(self._traced.jaxpr.invars), strict=False)
         )
-        adams = nodes(self._state, lambda node: isinstance(node, optax.ScaleByAdamState))
-        moments = {inputs[f"{at}.mu{path}"] for at, adam in adams for path in by_path(adam.mu)}
+        states = nodes(self._state, lambda node: type(node) in _MOMENTUM_FIELDS)
+        fields = tuple(f"{at}.{_MOMENTUM_FIELDS[type(state)]}" for at, state in states)
+        moments = {x for path, x in inputs.items() if path.startswith(fields)}
         products = (x.invars for x in self._traced.eqns if x.primitive.name == "mul")
         factors = (
             a.val
             for a, b in products
             if isinstance(a, Literal) and not isinstance(b, Literal) and b in moments
         )
-        return max((float(x.real) for x in map(np.asarray, factors)), default=None)
+        return max((float(x.real) for x in map(np.asarray, factors)), default=0)
 
     def _dependencies(
         self, local: frozenset[str], names: Labels

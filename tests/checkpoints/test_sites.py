@@ -96,16 +96,20 @@ def test_sites_that_skipped_different_steps_can_be_merged(tmp_path):
 @pytest.mark.parametrize("takes_local_steps", [False, True])
 def test_a_site_that_has_overflowed_spoils_no_other(takes_local_steps, tmp_path):
     def run(optimizer, sites):
-        step = gr.TrainStep(lambda w, x: w[0] * x.sum(), optimizer, mesh=mesh_of(sites))
-        return step, step.init(np.float32([0, -np.inf]))
+        step = gr.TrainStep(
+            lambda w, x: (w[0] + w[2] / 4) * x.sum(), optimizer, mesh=mesh_of(sites)
+        )
+        return step, step.init(
+            np.float32([0, -np.inf, 0])
+        )  # The last grows huge, but stays finite.
 
     sgd = optax.sgd(1, momentum=0.5)
     local = gr.LocalSteps(sgd, 8, outer=optax.sgd(1))
     gr.save_checkpoint(tmp_path, train(*run(local, 2), [np.float32([1, 3e38])] * 2)[0], 2)
     step, like = run(local if takes_local_steps else sgd, 4)
     state = step.flush(gr.restore_checkpoint(tmp_path, like))
-    assert step.params(state).tolist() == [-2.5, -np.inf]
-    assert step.opt_state(state)[0].trace.tolist() == [1.5, 0]
+    assert step.params(state).tolist() == [-2.5, -np.inf, -0.625]
+    assert step.opt_state(state)[0].trace.tolist() == [1.5, 0, 0.375]
 
 
 @pytest.mark.parametrize("specs", cases(P(), FSDP, quick=[P()]))

@@ -75,6 +75,9 @@ def squared_error(w, x):
     [
         (gr.LocalSteps(ADAM, 8), True),
         (gr.LocalSteps(optax.nadam(0.1, 0.95), 32), True),
+        (gr.LocalSteps(optax.sgd(0.1, 0.9), 8), True),
+        (gr.LocalSteps(optax.lion(0.1, 0.5), 8), True),
+        (gr.LocalSteps(optax.amsgrad(0.1), 8), True),
         (gr.LocalSteps(ADAM, 32), False),
         (gr.LocalSteps(optax.adam(0.1, 0.5), 2), False),
         (LOCAL, False),
@@ -357,6 +360,9 @@ REFUSALS = {
     "exact within a site": lambda: two_sites(mlp_loss, gr.LocalSteps(ADAM, 2, over="model")),
     "mean=True and no degree": lambda: first_step(reducer=Reducer(mean=False)),
     "collective over 'data'": lambda: first_step(lambda *x: lax.pmean(mlp_loss(*x), "data")),
+    "undo the averaging": lambda: first_step(
+        local=gr.LocalSteps(optax.contrib.schedule_free_adamw(0.1), 2)
+    ),
     "made for synchronous steps": lambda: first_step(maker=gr.TrainStep(mlp_loss, ADAM)),
     "made for local steps": lambda: first_step(local=ADAM, maker=gr.TrainStep(mlp_loss, LOCAL)),
     r"params\['hidden'\] is frozen": lambda: first_step(
@@ -364,6 +370,21 @@ REFUSALS = {
         maker=gr.TrainStep(mlp_loss, gr.LocalSteps(FREEZING, 2)),
     ),
 }
+
+
+def test_it_goes_outermost():
+    with pytest.raises(AttributeError, match="It goes outermost"):
+        optax.chain(optax.clip(1), LOCAL)
+
+
+@pytest.mark.slow
+def test_a_weight_that_is_not_finite_costs_only_its_own_step():
+    local = gr.LocalSteps(optax.sgd(1), 2, outer=AVERAGING)
+    step = gr.TrainStep(
+        lambda w, x: w * x[0, 0], local, weight_fn=lambda x: x[0, 1], mesh=mesh_of(2)
+    )
+    batches = np.float32([[[1, 1], [8, 1]], [[1, 1], [8, np.nan]]])
+    assert_close(step.params(train(step, step.init(0.0), batches)[0]), (2 * -2 + 1 * -8) / 3)
 
 
 @pytest.mark.parametrize("message", REFUSALS)

@@ -91,6 +91,32 @@ def test_every_collective_waits_for_the_end_of_a_round_and_frozen_leaves_are_not
     assert 24 <= max(size for _, size, _ in found) < 20 * 24
 
 
+def test_a_frozen_leaf_is_not_sent_compressed_either():
+    inner = optax.partition({0: optax.set_to_zero(), 1: optax.sgd(1)}, [0, 1])
+    reducer = gr.DistributedGradReducer(compression="int2")
+    optimizer = gr.DistributedOptimizer(gr.LocalSteps(inner, 3), reducer)
+    carry = trained(None, optimizer, [], [2], [normal(0, 512, 512), normal(1, 8)])
+    step = step_with(optimizer, lambda params, x: params[0].sum() * params[1].sum() * x)
+    traced = mapped(step, "checked", 2).trace(*carry, np.ones(2, np.float32))
+    assert max(size for _, size, _ in traced_collectives(traced.jaxpr)) == 8
+    assert jax.tree.structure(traced.out_info) == jax.tree.structure(carry)
+
+
+def test_updates_keep_the_dtype_of_the_parameters():
+    optimizer = gr.DistributedOptimizer(gr.LocalSteps(optax.sgd(1), 2, outer=optax.sgd(1)))
+
+    def steps(grad):
+        params = jnp.ones(3, jnp.bfloat16)
+        state = optimizer.init(params)
+        for _ in range(2):
+            updates, state = optimizer.update(grad, state, params)
+            params += updates  # as equinox.apply_updates does, with no cast
+        return params
+
+    found = mapped(steps, "vmap", 2)(jnp.bfloat16([[1] * 3, [2] * 3]))
+    assert found.dtype == jnp.bfloat16 and (found == -2).all()
+
+
 @pytest.mark.slow
 def test_sparse_updates_become_dense():
     def loss(params, ids):
