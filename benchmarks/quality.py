@@ -87,10 +87,12 @@ if __name__ == "__main__":
     parser.add_argument("--b1", nargs="+", type=float, default=[0.9], help="for --tune to try")
     parser.add_argument("--every", type=int, metavar="N", help="take local steps, N in a round")
     parser.add_argument("--local-b1", type=float, default=0.5, help="Adam's, with --every")
+    parser.add_argument("--local-beta", type=float, default=0.8, help="Muon's, with --every")
     options = parser.parse_args()
     make_task = TASKS[options.task]
     settings, best = tuned(make_task, options.tune, options.b1) if options.tune else ({}, None)
-    task = make_task(**settings | ({"b1": options.local_b1} if options.every else {}))
+    local = {"b1": options.local_b1, "muon_beta": options.local_beta} if options.every else {}
+    task = make_task(**settings | local)
     if options.every:
         task = task._replace(optimizer=gr.LocalSteps(task.optimizer, options.every))
     compare(task, options.compressors, best)

@@ -75,6 +75,7 @@ def text(
     context: int = 32,
     rate: float | None = None,
     b1: float = 0.9,
+    muon_beta: float = 0.95,
 ) -> Task:
     """A byte-level transformer on the Python language reference, every tenth page held out."""
     # Topics repeat each other's paragraphs, which would leak into the held-out part.
@@ -116,11 +117,12 @@ def text(
         "adam": optax.chain(
             optax.clip_by_global_norm(1), optax.adamw(schedule(6e-3), b1, 0.99, weight_decay=0.01)
         ),
-        # Muon steps the blocks' matrices, with its usual momentum, and Adam all else.
+        # Muon steps the blocks' matrices, and Adam all else.
         "muon": optax.chain(
             optax.clip_by_global_norm(1),
             optax.contrib.muon(
                 schedule(6e-3),
+                beta=muon_beta,
                 adam_b1=b1,
                 adam_b2=0.99,
                 consistent_rms=0.2,
