@@ -21,6 +21,7 @@ class Leaf(NamedTuple):
     grad: Array  # in float32
     state: Any
     split: int | None = None  # the dimension of which each replica wants only its own part
+    limit: float | None = None  # the largest magnitude that the sum may have
 
 
 class Outcome(NamedTuple):
@@ -42,6 +43,10 @@ class Algorithm(ABC):  # noqa: B024
         return False
 
     @property
+    def _has_residual(self) -> bool:
+        return self._stateful
+
+    @property
     def _takes_parts(self) -> bool:
         """Whether it can be given any part of a leaf, with that part of the residual."""
         return False
@@ -54,6 +59,13 @@ class Algorithm(ABC):  # noqa: B024
     def _applies_to(self, shape: Shape) -> bool:
         """Whether a leaf is worth compressing. Others are summed exactly and have no state."""
         return True
+
+    def _disturbs_zero_rows(self, leaf: Leaf, axis: Axis) -> bool:
+        """Whether other values' errors can reach a row of zeros along the leaf's last axis.
+
+        Adam would turn that noise into full steps, so such rows are then masked.
+        """
+        return False
 
     def _init_state(self, shape: Shape) -> Any:
         """By default a residual: what was not sent, to be added to the next gradient."""

@@ -93,11 +93,13 @@ class Codec(Algorithm):
             return 1, rows // parts, width
         return as_runs(math.prod(shape) // parts)
 
+    def _axis_to_move(self, leaf: Leaf, axis: Axis) -> tuple[int, ...]:
+        """The axis that the replicas split must come first."""
+        return self._turn(leaf.grad.shape, axis.size) if leaf.split is None else (leaf.split, 0)
+
     def _sum_leaves(self, leaves: list[Leaf], axis: Axis) -> Exchange[list[Outcome]]:
         parts = 1 if leaves[0].split is None else axis.size
-        turns = [
-            self._turn(x.grad.shape, axis.size) if x.split is None else (x.split, 0) for x in leaves
-        ]
+        turns = [self._axis_to_move(x, axis) for x in leaves]
         wanted = [
             _moved(x.grad + x.state["residual"] if self._stateful else x.grad, turn)
             for x, turn in zip(leaves, turns, strict=True)

@@ -151,6 +151,10 @@ class StatefulCustom(Custom):
     def _stateful(self) -> bool:
         return True
 
+    @property
+    def _has_residual(self) -> bool:
+        return False  # What its state means is the user's business.
+
     def _init_state(self, shape: tuple[int, ...]) -> Any:
         return jax.tree.map(_as_array, self.compressor.init(jnp.zeros(shape, jnp.float32)))
 

@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from gradreduce.compression._base import Algorithm, Outcome, Shape, all_finite
+from gradreduce.compression._base import Algorithm, Leaf, Outcome, Shape, all_finite
 from gradreduce.compression._layout import squarest
 from gradreduce.core.axis import Axis
 from gradreduce.core.backend import stored_on_cpu
@@ -46,6 +46,9 @@ class PowerSGD(Algorithm):
         rows, columns = squarest(shape or (1,))
         return _LEAST_SAVING * self.rank * (rows + columns) <= rows * columns
 
+    def _disturbs_zero_rows(self, leaf: Leaf, axis: Axis) -> bool:
+        return squarest(leaf.grad.shape)[1] > leaf.grad.shape[-1]
+
     def _init_state(self, shape: Shape) -> dict[str, Array]:
         # One fixed key, as every replica must start from the same factor.
         start = jax.random.normal(jax.random.key(0), (squarest(shape)[1], self.rank), jnp.float32)
@@ -63,6 +66,8 @@ class PowerSGD(Algorithm):
             own_right = _product(left, matrix)
         right = stored_on_cpu((yield Sum(own_right)))
         with jax.named_scope("decode"):
+            # QR leaves rounding errors, or arbitrary directions, in rows that were zero.
+            left = stored_on_cpu(jnp.where((sketch != 0).any(1), left, 0))
             state = {
                 "residual": (matrix - _outer(left, own_right)).reshape(grad.shape),
                 # A zero column could never recover, so it keeps its last direction.

@@ -9,10 +9,11 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from gradreduce.compression._base import Shape
+from gradreduce.compression._base import Leaf, Shape
 from gradreduce.compression._codec import Codec
 from gradreduce.compression._layout import Layout
 from gradreduce.compression.kernels.packing import pack, unpack
+from gradreduce.core.axis import Axis
 from gradreduce.core.backend import stored_on_cpu, sum_senders
 from gradreduce.core.checks import whole_number
 from gradreduce.exchange import Exchange, Sum
@@ -82,6 +83,20 @@ class Quantized(Codec):
         fold = self._as_matrices(shape)
         is_wide = fold is not None and fold[1:] == shape[-2:] and shape[-1] >= 2 * shape[-2]
         return (-1, -2) if is_wide and replicas > 2 else ()
+
+    def _disturbs_zero_rows(self, leaf: Leaf, axis: Axis) -> bool:
+        """Zeros are safe only where they have a row's or a column's scale to themselves."""
+        shape, turn = leaf.grad.shape, self._axis_to_move(leaf, axis)
+        if math.prod(shape[:-1]) == 1:
+            return False
+        order, parts = list(range(len(shape))), 1 if leaf.split is None else axis.size
+        if turn:
+            order.insert(turn[1] % len(shape), order.pop(turn[0]))
+        _, rows, width = self._fold(tuple(shape[i] for i in order), parts)
+        if order[-1] == len(shape) - 1:
+            return shape[-1] % width != 0
+        is_transposed = order[-2] == len(shape) - 1 and width == shape[-2]
+        return not (is_transposed and rows > 1 and rows * parts == shape[-1])
 
     def _encode_scaled(self, x: Array, layout: Layout) -> Exchange[tuple[Any, Array | None]]:
         if x.shape[2] == 1:  # The runs of a vector have no columns.

@@ -6,6 +6,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from gradreduce.compression._base import Algorithm, Leaf, Outcome
+from gradreduce.compression._guarantees import sum_compressed
 from gradreduce.core.axis import Axis
 from gradreduce.exchange import Exchange, Gather, Max, Sum, SumScatter, in_parts, over, own_part
 
@@ -16,7 +17,7 @@ def sum_in_two_levels(
     """Each device sends its part of its host's mean, so that thresholds keep their meaning."""
     fast = Axis.bind(tuple(name for name in axis.names if name not in slow.names))
     cuts = [_Cut(leaf, axis, fast) for leaf in leaves]
-    has_residual = algorithm._takes_parts and algorithm._stateful
+    has_residual = algorithm._takes_parts and algorithm._has_residual
     if algorithm._takes_parts:
         # Added before the cut, a residual is sent wherever it lies, as it must be after a resize.
         wanted = [x.grad + x.state["residual"] if has_residual else x.grad for x in leaves]
@@ -28,7 +29,9 @@ def sum_in_two_levels(
     else:
         sums = yield Sum([leaf.grad for leaf in leaves], fast)
         inner = [Leaf(x / fast.size, leaf.state) for x, leaf in zip(sums, leaves, strict=True)]
-    outcomes = yield from over(slow, algorithm._sum_leaves(inner, slow))
+    limits = (leaf.limit and leaf.limit / fast.size for leaf in leaves)
+    inner = [leaf._replace(limit=limit) for leaf, limit in zip(inner, limits, strict=True)]
+    outcomes = yield from over(slow, sum_compressed(algorithm, inner, slow))
 
     totals, states = [], []
     for leaf, cut, (total, state, _) in zip(leaves, cuts, outcomes, strict=True):

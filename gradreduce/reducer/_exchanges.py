@@ -7,6 +7,7 @@ from typing import Any, Literal
 import jax.numpy as jnp
 
 from gradreduce.compression._base import Leaf, Outcome, parts_of
+from gradreduce.compression._guarantees import sum_compressed
 from gradreduce.compression._registry import Compression
 from gradreduce.compression._two_levels import sum_in_two_levels
 from gradreduce.core.axis import Axis
@@ -88,16 +89,31 @@ class Summing:
     ) -> Exchange[list[Outcome]]:
         # Compressors reshape a leaf, which needs it whole along Explicit axes.
         whole = [sharded_like(refuse_derivative(widen(x), _NO_DERIVATIVE), None) for x in grads]
-        leaves = [Leaf(x, states.get(r.key), r.split) for r, x in zip(rules, whole, strict=True)]
+        leaves = [
+            Leaf(x, states.get(rule.key), rule.split, self._limit(rule, grad))
+            for rule, grad, x in zip(rules, grads, whole, strict=True)
+        ]
         algorithm = rules[0].algorithm
         if self.compressed.size == self.axis.size:
-            outcomes = yield from algorithm._sum_leaves(leaves, self.axis)
+            outcomes = yield from sum_compressed(algorithm, leaves, self.axis)
         else:
             outcomes = yield from sum_in_two_levels(algorithm, leaves, self.axis, self.compressed)
         return [
             x._replace(total=sharded_like(jnp.where(x.finite, x.total, jnp.nan), grad))
             for x, grad in zip(outcomes, grads, strict=True)
         ]
+
+    def _limit(self, rule: LeafRule, grad: Any) -> float | None:
+        """The largest sum whose result a narrow dtype such as float16 can hold.
+
+        A residual keeps what exceeds it. Without one, it applies only where the exact result is
+        sure to fit, so that the excess is the compressor's own error and no overflow is hidden.
+        """
+        is_narrow = jnp.finfo(rule.dtype).maxexp < jnp.finfo(jnp.float32).maxexp
+        is_sure_to_fit = grad.dtype == rule.dtype and self.divisor >= self.axis.size
+        if is_narrow and (rule.algorithm._has_residual or is_sure_to_fit):
+            return float(jnp.finfo(rule.dtype).max) * self.divisor
+        return None
 
     def _sum_rows(self, rule: LeafRule, rows: RowTensor) -> Exchange[Any]:
         rows = map_values(lambda values: refuse_derivative(values, _NO_DERIVATIVE), rows)

@@ -172,9 +172,10 @@ class Update:
             overflowed = (Axis.over(self.overflow_axes).max(spoilt) > 0) & has_weight
             counts = ~overflowed & has_weight
         grads, compressor = [outcome.total for outcome in outcomes], dict(state.compressor)
+        fits = self._sums_fit(rules, outcomes) if self.overflow_axes is None else {}
         for position, (rule, outcome) in enumerate(zip(rules, outcomes, strict=True)):
             if rule.has_state:
-                keeps = outcome.finite & counts
+                keeps = outcome.finite & counts & fits.get(position, True)
                 compressor[rule.key] = _newer_if(keeps, outcome.state, compressor[rule.key])
                 # With no weight at all, not even a residual may be sent.
                 grads[position] = jnp.where(has_weight, outcome.total, 0)
@@ -182,6 +183,15 @@ class Update:
         passes = (state.windows >= self.warmup_steps) | counts if self.warmup_steps else 1
         state = state._replace(windows=state.windows + passes, compressor=compressor)
         return Reduction(grads, state, True, counts, overflowed)
+
+    def _sums_fit(self, rules: list[LeafRule], outcomes: list[Outcome]) -> dict[int, Array]:
+        """For each leaf with state, whether its sum is finite. Finite payloads can overflow too."""
+        fits = {i: all_finite(outcomes[i].total) for i, rule in enumerate(rules) if rule.has_state}
+        # Where each replica has only its own part of a sum, they must agree.
+        if split := [i for i in fits if rules[i].split is not None]:
+            spoilt = self.axis.max(jnp.int32(~jnp.stack([fits[i] for i in split])))
+            fits |= zip(split, spoilt == 0, strict=True)
+        return fits
 
 
 def _newer_if(condition: Any, new: Any, old: Any) -> Any:

@@ -1,0 +1,62 @@
+"""Runs a compressor so that rows of zeros stay zero, and the sum fits the gradient's dtype."""
+
+import jax.numpy as jnp
+from jax import Array, lax
+
+from gradreduce.compression._base import Algorithm, Leaf, Outcome
+from gradreduce.core.axis import Axis
+from gradreduce.exchange import Exchange, Gather, Max, own_part, together
+
+
+def sum_compressed(algorithm: Algorithm, leaves: list[Leaf], axis: Axis) -> Exchange[list[Outcome]]:
+    """Each leaf's sum over `axis`. Whatever is held back from it goes into the residual."""
+
+    def wanted(leaf: Leaf) -> Array:
+        return leaf.grad + leaf.state["residual"] if algorithm._has_residual else leaf.grad
+
+    masked = [i for i, leaf in enumerate(leaves) if algorithm._disturbs_zero_rows(leaf, axis)]
+    outcomes: list[Outcome]
+    outcomes, *masks = yield from together(
+        [
+            algorithm._sum_leaves(leaves, axis),
+            *(_used_rows(wanted(leaves[i]), axis) for i in masked),
+        ]
+    )
+    for i, is_used in zip(masked, masks, strict=True):
+        is_used = jnp.broadcast_to(is_used, leaves[i].grad.shape)
+        total, state, finite = outcomes[i]
+        if algorithm._has_residual:
+            state = state | {"residual": jnp.where(is_used, state["residual"], 0)}
+        total = jnp.where(own_part(is_used, leaves[i].split, axis), total, 0)
+        outcomes[i] = Outcome(total, state, finite)
+    return [
+        _limited(outcome, leaf, axis, algorithm._has_residual)
+        for outcome, leaf in zip(outcomes, leaves, strict=True)
+    ]
+
+
+def _used_rows(x: Array, axis: Axis) -> Exchange[Array]:
+    """Whether each row along the last axis holds anything but zeros on any replica."""
+    own = (x != 0).any(-1, keepdims=True)
+    # No collective takes a bitwise OR, so it is bits from every replica or one maximum of bytes.
+    if Gather.cost(own.size / 8, axis.size) > Max.cost(own.size, axis.size):
+        largest: Array = yield Max(own.astype(jnp.uint8))
+        return largest > 0
+    bits = yield Gather(jnp.packbits(own))
+    return jnp.unpackbits(bits, axis=1, count=own.size).any(0).reshape(own.shape)
+
+
+def _limited(outcome: Outcome, leaf: Leaf, axis: Axis, has_residual: bool) -> Outcome:
+    if leaf.limit is None:
+        return outcome
+    total, state, finite = outcome
+    clipped = jnp.where(jnp.isfinite(total), jnp.clip(total, -leaf.limit, leaf.limit), total)
+    if not has_residual:
+        return Outcome(clipped, state, finite)
+    if leaf.split is None:  # Every replica has the whole sum, and keeps an equal share.
+        residual = state["residual"] + (total - clipped) / axis.size
+    else:
+        own = own_part(state["residual"], leaf.split, axis) + (total - clipped)
+        start = axis.index() * own.shape[leaf.split]
+        residual = lax.dynamic_update_slice_in_dim(state["residual"], own, start, leaf.split)
+    return Outcome(clipped, state | {"residual": residual}, finite)
