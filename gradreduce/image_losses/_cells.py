@@ -46,7 +46,9 @@ class _Cell:
 
     def _read(self, img1: Image, img2: Image, mask: Image | None) -> ImagePair:
         options = self.max_val, self.value_range, self.data_format, self.color, self.crop
-        return read_pair(img1, img2, mask, *options, from_black=not isinstance(self, PSNR))
+        return read_pair(
+            img1, img2, mask, *options, self.convention, from_black=not isinstance(self, PSNR)
+        )
 
 
 @jax.tree_util.register_static

@@ -113,12 +113,13 @@ def choose_window(
 ) -> Window:
     """Checks the options against each other, and settles what the convention decides."""
     size, sigma = checked("filter_size", filter_size), checked("filter_sigma", filter_sigma)
-    if checked("convention", convention) == "skimage":
+    tool = {"skimage": "scikit-image", "basicsr": "BasicSR"}.get(checked("convention", convention))
+    if tool and multiscale:
+        raise ValueError(
+            f"{tool} has no MS-SSIM: convention must be None, 'tensorflow' or 'matlab'."
+        )
+    if convention == "skimage":
         size = 7 if isinstance(size, _Default) else size
-        if multiscale:
-            raise ValueError(
-                "scikit-image has no MS-SSIM: convention must be None, 'tensorflow' or 'matlab'."
-            )
         if size < 3 or size % 2 == 0:
             raise ValueError(
                 f"With convention='skimage', filter_size must be odd and at least 3, got {size}."

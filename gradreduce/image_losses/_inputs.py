@@ -51,7 +51,7 @@ class ImagePair:
     low: Scalar | None
     max_val: Scalar
     range_is_traced: bool = dataclasses.field(metadata={"static": True})
-    are_integers: bool = dataclasses.field(metadata={"static": True})  # as they were given
+    rounds_brightness: bool = dataclasses.field(metadata={"static": True})
     axes: str = dataclasses.field(metadata={"static": True})
     color: str | None = dataclasses.field(metadata={"static": True})
     crop: int = dataclasses.field(metadata={"static": True})
@@ -75,7 +75,7 @@ class ImagePair:
                 values -= jnp.asarray(self.low, dtype)
             if self.color and values.shape[channels] == 3:
                 rgb = jnp.split(values, 3, channels)
-                values = brightness(rgb, self.color, max_val, rounded=self.are_integers)
+                values = brightness(rgb, self.color, max_val, rounded=self.rounds_brightness)
             if valid is not None:
                 values = jnp.where(valid, values, 0)
             if self.range_is_traced:
@@ -109,6 +109,7 @@ def read_pair(
     data_format: str | None,
     color: str | None,
     crop: int,
+    convention: str | None,
     *,
     from_black: bool = True,
 ) -> ImagePair:
@@ -133,8 +134,8 @@ def read_pair(
         on_host = [image for image in (first, second) if isinstance(image, np.ndarray)]
         _warn_about_range(on_host, True if mask is None else mask, low, max_val, from_black)
     images = _for_jax(first), _for_jax(second)
-    are_integers = _units(first.dtype) != "float"
-    return ImagePair(*images, mask, low, max_val, is_traced, are_integers, axes, color, crop)
+    rounds = checked("convention", convention) != "basicsr" and _units(first.dtype) != "float"
+    return ImagePair(*images, mask, low, max_val, is_traced, rounds, axes, color, crop)
 
 
 def _as_arrays(

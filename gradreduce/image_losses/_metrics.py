@@ -59,15 +59,14 @@ def psnr(
         color: "y" scores the BT.601 luma, from 16 to 235 in 255, and "gray" MATLAB's `rgb2gray`.
             Only integer images are rounded, and grey ones stay as they are.
         crop: The number of pixels to leave out at every edge.
-        convention: As for `ssim`. The tools agree on PSNR, so it changes nothing here.
+        convention: As for `ssim`. Only "basicsr", which does not round `color`, changes PSNR.
 
     Example:
         >>> black = np.zeros((8, 8), np.float32)
         >>> print(f"{gr.image_losses.psnr(black, black + 0.1):.1f}")
         20.0
     """
-    checked("convention", convention)
-    options = max_val, value_range, data_format, color, crop
+    options = max_val, value_range, data_format, color, crop, convention
     return _psnr(read_pair(img1, img2, mask, *options, from_black=False))
 
 
@@ -100,7 +99,7 @@ def ssim(
         k2: Stabilises the contrast and structure term with `(k2 * max_val) ** 2`.
         convention: "skimage" has a uniform window, of 7 unless `filter_size` is given, and sample
             covariance. "matlab" first shrinks a large image, as Wang's `ssim.m` does.
-            "tensorflow" differs from None only in `ms_ssim`.
+            "tensorflow" differs from None only in `ms_ssim`. "basicsr" does not round `color`.
         implementation: "xla"; "pallas" for the fused kernel on an NVIDIA GPU, with XLA wherever
             that cannot run; or "interpret" to test that kernel on any device.
 
@@ -109,7 +108,7 @@ def ssim(
         >>> print(f"{gr.image_losses.ssim(ramp, -ramp, value_range=(-1, 1)):.2f}")
         -0.83
     """
-    pair = read_pair(img1, img2, mask, max_val, value_range, data_format, color, crop)
+    pair = read_pair(img1, img2, mask, max_val, value_range, data_format, color, crop, convention)
     window = choose_window(pair.rank, filter_size, filter_sigma, k1, k2, convention, implementation)
     return _ssim(pair, window)
 
@@ -150,7 +149,7 @@ def ms_ssim(
         >>> print(f"{score:.2f}")
         0.73
     """
-    pair = read_pair(img1, img2, mask, max_val, value_range, data_format, color, crop)
+    pair = read_pair(img1, img2, mask, max_val, value_range, data_format, color, crop, convention)
     options = filter_size, filter_sigma, k1, k2, convention, implementation
     window = choose_window(pair.rank, *options, multiscale=True)
     return _ms_ssim(pair, window, checked("power_factors", power_factors))
@@ -183,7 +182,7 @@ def ssim_map(
         >>> gr.image_losses.ssim_map(image, image).shape
         (22, 38, 3)
     """
-    pair = read_pair(img1, img2, mask, max_val, value_range, data_format, color, crop)
+    pair = read_pair(img1, img2, mask, max_val, value_range, data_format, color, crop, convention)
     return _ssim_map(pair, choose_window(pair.rank, filter_size, filter_sigma, k1, k2, convention))
 
 

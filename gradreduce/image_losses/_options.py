@@ -18,7 +18,7 @@ _CHOICES = {
         *("NCDHW", "NDHWC", "NDHW", "CDHW", "DHWC", "DHW"),
     ),
     "color": (None, "y", "gray"),
-    "convention": (None, "skimage", "tensorflow", "matlab"),
+    "convention": (None, "skimage", "tensorflow", "matlab", "basicsr"),
     "implementation": ("xla", "pallas", "interpret"),
 }
 

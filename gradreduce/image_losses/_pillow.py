@@ -53,11 +53,7 @@ def made_alike(first: NDArray[Any], second: NDArray[Any]) -> list[NDArray[Any]]:
     """Two results of `as_shown` at one depth and with the same channels. Neither looks changed."""
     images = [first, second]
     if first.ndim != second.ndim:
-        rgb = max(images, key=np.ndim)
-        if (rgb == rgb[..., :1]).all():
-            images = [np.atleast_3d(image)[..., 0] for image in images]
-        else:
-            images = [np.dstack([image] * 3) if image.ndim == 2 else image for image in images]
+        images = [np.dstack([image] * 3) if image.ndim == 2 else image for image in images]
     if all(image.dtype.name in _WHITE for image in images):
         deep = max((image.dtype.name for image in images), key=_WHITE.__getitem__)
         images = [

@@ -145,3 +145,16 @@ def test_the_brightness_of_64_bit_integers_is_rounded_too(dtype):
     want = peak_signal_noise_ratio(*(rgb2ycbcr(x)[..., 0].round() for x in (A, B)), data_range=255)
     score = psnr(A.astype(dtype), B.astype(dtype), max_val=255, color="y")
     assert score == pytest.approx(want, abs=1e-4)
+
+
+def test_basicsr_does_not_round_its_luma():
+    a, b = (rgb2ycbcr(image)[4:-4, 4:-4, 0] for image in (A, B))
+    options = {"color": "y", "crop": 4, "convention": "basicsr"}
+    want = peak_signal_noise_ratio(a, b, data_range=255)
+    assert psnr(A, B, **options) == PSNR(**options)(A, B) == pytest.approx(want, abs=1e-4)
+    assert abs(psnr(A, B, color="y", crop=4) - want) > 1e-3
+    want = structural_similarity(a, b, data_range=255, **GAUSSIAN)
+    assert SSIM(**options)(A, B) == pytest.approx(want, abs=1e-6)
+    assert ssim_map(A, B, **options).mean() == pytest.approx(want, abs=1e-6)
+    with pytest.raises(ValueError, match="has no MS-SSIM"):
+        MSSSIM(**options)

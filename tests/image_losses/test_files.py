@@ -62,12 +62,23 @@ def test_a_rotated_16_bit_image_keeps_its_depth():
 
 @pytest.mark.parametrize("color", [None, "y"])
 @pytest.mark.parametrize("mode", ["P", "RGB", "RGBA", "LA", "CMYK", "I;16"])
-def test_a_grey_picture_scores_the_same_in_any_mode(mode, color):
+def test_a_grey_picture_is_scored_as_its_mode_says(mode, color):
     image = Image.fromarray(GREY).convert(mode)
     if mode == "I;16":
         image = Image.fromarray(np.uint16(GREY) * 257)
-    want = oracle.psnr(GREY[None], B[None, ..., 0], 255)
+    pair = GREY[None], B[None, ..., 0]
+    if color and mode not in ("LA", "I;16"):  # A colour mode makes both RGB, which has a luma.
+        pair = (np.floor(16.5 + x / 255 * 219) for x in pair)
+    want = oracle.psnr(*pair, 255)
     assert psnr(image, Image.fromarray(B[..., 0]), color=color) == pytest.approx(want)
+
+
+@pytest.mark.parametrize("color", ["y", "gray"])
+def test_a_pixel_that_is_not_scored_does_not_decide_how_colour_is_read(color):
+    output = np.dstack([B[..., 0]] * 3)
+    before = psnr(Image.fromarray(GREY), Image.fromarray(output), color=color, crop=4)
+    output[0, 0, 0] ^= 1
+    assert psnr(Image.fromarray(GREY), Image.fromarray(output), color=color, crop=4) == before
 
 
 def test_grey_and_colour_are_compared_in_colour():

@@ -85,6 +85,53 @@ def test_a_masked_pyramid():
 
 
 @pytest.mark.slow
+@on_a_gpu_too
+def test_a_nan_that_no_counted_window_covers_does_not_spread():
+    x, y = noisy_pair((12, 140))
+    valid = np.ones(x.shape, bool)
+    valid[1, :20] = valid[6:9, 50:53] = False
+    valid[7, 51] = True  # Like the top row's first pixels, it is valid but in no valid window.
+    spoilt = np.where(valid, x, np.nan)
+    spoilt[0, 5], spoilt[7, 51] = np.nan, np.inf
+    reference = functools.partial(oracle.masked_score, y=y[None], valid=valid, filter_size=3)
+    for implementation in ("xla", FUSED):
+        metric = with_gradients(SSIM(filter_size=3, implementation=implementation))
+        score, gradient = metric(spoilt, y, mask=valid)
+        assert score == pytest.approx(reference(x[None]), abs=1e-6)
+        elsewhere = np.where(valid & ~np.isfinite(spoilt), 0, gradient)
+        assert_is_gradient(elsewhere[None], reference, x[None])
+
+
+OPTIONS = {
+    "skimage": ({"convention": "skimage", "filter_size": 3}, (9, 140, 2)),
+    "signed": ({"value_range": (-1, 1), "filter_size": 4, "filter_sigma": 0.8}, (2, 9, 140, 1)),
+    "luma": ({"color": "y", "crop": 2, "filter_size": 3, "k1": 0.1, "k2": 0.2}, (9, 140, 3)),
+    "matlab": ({"convention": "matlab", "filter_size": 2, "max_val": 2}, (384, 385)),
+    "video": ({"data_format": "NTCHW", "filter_size": 2}, (2, 2, 2, 3, 130)),
+    "pyramid": (
+        {"convention": "tensorflow", "filter_size": 2, "power_factors": (0.4, 0.6)},
+        (7, 259),
+    ),
+}
+
+
+@pytest.mark.slow
+@on_a_gpu_too
+@pytest.mark.parametrize("name", OPTIONS)
+def test_each_option_gives_what_xla_does(name, monkeypatch):
+    """The other tests compare XLA's results under these options with independent ones."""
+    (options, shape), calls, fused = OPTIONS[name], [], gpu.sums_and_gradients
+    monkeypatch.setattr(gpu, "sums_and_gradients", lambda *args: calls.append(1) or fused(*args))
+    cell = functools.partial(MSSSIM if "power_factors" in options else SSIM, **options)
+    found, expected = (
+        with_gradients(cell(implementation=x))(*noisy_pair(shape)) for x in (FUSED, "xla")
+    )
+    assert calls
+    np.testing.assert_allclose(found[0], expected[0], atol=1e-6)
+    assert_close_to_peak(found[1], expected[1])
+
+
+@pytest.mark.slow
 def test_in_mosaic_gpus_own_interpreter():
     launch = functools.partial(gpu._compiled, interpret=InterpretGPUParams())
     job = Job(choose_window(2, 2, 1.5, 0.01, 0.03, None), luminance=True, signs=(1,))

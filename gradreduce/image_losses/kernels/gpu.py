@@ -173,13 +173,13 @@ def _forward(plan: _Plan, strip: _Strip, x: Ref, y: Ref, scalars: Ref, *refs: Re
         if "counted" in flags:
             own = plane if flags["counted"].shape[0] > 1 else 0
             counted = flags["counted"][own, strip.row(turn), strip.lanes()]
-            maps = [counted * values for values in maps]
+            maps = [jnp.where(counted > 0, values, 0) for values in maps]
         for slopes, values in zip(outputs[job.sums :], maps[job.sums :], strict=True):
             slopes[plane, strip.row(turn), strip.lanes(window.margin)] = values
         is_new = (strip.top + turn >= strip.first_new).astype(jnp.float32)
         return [total + is_new * values for total, values in zip(totals, maps, strict=False)]
 
-    zeros = 0 * x[plane, strip.top, strip.lanes()]
+    zeros = _zeros_like(x[plane, strip.top, strip.lanes()])
     totals = _walk(strip, window.margin, along_row, down_columns, [zeros] * 4, [zeros] * job.sums)
     for sums, total in zip(outputs, totals, strict=False):
         sums[plane, strip.down, strip.lanes()] = total
@@ -213,8 +213,13 @@ def _backward(
             output[at] = gradient
         return nothing
 
-    zeros = 0 * x[plane, strip.top, strip.lanes()]
+    zeros = _zeros_like(x[plane, strip.top, strip.lanes()])
     _walk(strip, window.margin, along_row, down_columns, [zeros] * len(slopes), [])
+
+
+def _zeros_like(row: Array) -> Array:
+    """Zeros that are laid out over the threads as `row` is. `0 * row` would keep a NaN."""
+    return (row > jnp.inf).astype(row.dtype)
 
 
 def _walk(
