@@ -54,7 +54,7 @@ def _as_array(path: str, leaf: Any, op: str) -> NDArray[Any]:
     if isinstance(leaf, jax.core.Tracer):
         raise TypeError(
             f"gr.allreduce got a traced value at tree{path}. Call it outside jit and pmap; inside "
-            "them, use gradreduce.bprop.allreduce."
+            "them, use gradreduce.bprop.all_reduce."
         )
     is_number = isinstance(leaf, int | float | complex | np.generic | np.ndarray | jax.Array)
     dtype = getattr(leaf, "dtype", None) or np.asarray(leaf if is_number else None).dtype

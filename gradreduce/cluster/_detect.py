@@ -51,9 +51,16 @@ _UNKNOWN_RANK = -1
 _SIGNS_OF_OTHERS = {
     **dict.fromkeys(("WORLD_SIZE", "JAX_NUM_PROCESSES", "JAX_PROCESS_COUNT", "PMI_SIZE"), 1),
     **dict.fromkeys(("OMPI_COMM_WORLD_SIZE", "PET_NNODES", "PALS_LOCAL_SIZE", "SM_HOST_COUNT"), 1),
-    **dict.fromkeys(("RANK", "JAX_PROCESS_ID", "PMI_RANK", "PMIX_RANK", "PALS_RANKID"), 0),
+    **dict.fromkeys(("JAX_PROCESS_ID", "PMI_RANK", "PMIX_RANK", "PALS_RANKID"), 0),
     **dict.fromkeys(("ALPS_APP_PE", "JOB_COMPLETION_INDEX"), 0),
 }
+
+
+def _rank_numbers_a_process() -> bool:
+    """Scripts use the name RANK for other things too, such as the rank of a LoRA adapter."""
+    if size := os.getenv("WORLD_SIZE"):
+        return size != "1" or "TORCHELASTIC_RUN_ID" in os.environ
+    return any(map(os.getenv, ("MASTER_ADDR", "LOCAL_RANK")))
 
 
 def launched_place() -> Place | None:
@@ -75,6 +82,8 @@ def launched_place() -> Place | None:
 
 def _place_under(launcher: str) -> Place | None:
     names = _LAUNCHERS[launcher]
+    if launcher == "torchrun" and not _rank_numbers_a_process():
+        return None
     if launcher == "srun" and not os.getenv(names[0]) and "SLURM_STEP_NODELIST" in os.environ:
         names = ("SLURM_NTASKS", *names[1:])
     if not os.getenv(names[0]) or not (os.getenv(names[1]) or launcher in _STARTERS):
@@ -122,7 +131,8 @@ def _tpu_place() -> Place | None:
 
 
 def _signs_of_others() -> Iterator[str]:
-    for name, alone in _SIGNS_OF_OTHERS.items():
+    signs = _SIGNS_OF_OTHERS | ({"RANK": 0} if _rank_numbers_a_process() else {})
+    for name, alone in signs.items():
         if any(int(number) > alone for number in re.findall(r"\d+", os.getenv(name, ""))):
             yield name
     in_a_set = ("JOBSET_NAME", "JAX_COORDINATOR_ADDRESS", "COORDINATOR_ADDRESS", "MASTER_ADDR")

@@ -7,6 +7,7 @@ import itertools
 import math
 import os
 import platform
+import re
 from collections.abc import Iterator
 from pathlib import Path
 from typing import NamedTuple
@@ -106,12 +107,15 @@ def gpu_view(machine: str) -> GpuView:
     """This rank's."""
     nodes = [node for node in Path("/dev").glob("nvidia[0-9]*") if os.access(node, os.R_OK)]
     gpus = sorted(node.name for node in nodes) or None
-    task = os.getenv("SLURM_PROCID") if os.getenv("SLURM_GPUS_PER_TASK") else None
-    enclosure = f"{gpus} {task}"
+    enclosure = str(gpus)
     listed = next((os.environ[name] for name in _GPU_VARIABLES if name in os.environ), None)
     if listed is not None:
         entries = [entry.strip() for entry in listed.split(",")]
         gpus = list(itertools.takewhile(lambda e: e not in ("", "-1", "NoDevFiles"), entries))
+    # A Slurm task that sees more GPUs than it asked for is not bound to them (--gpu-bind=none).
+    asked = re.findall(r"(\d+)(?:,|$)", os.getenv("SLURM_GPUS_PER_TASK", ""))  # as in "h100:2"
+    if asked and len(gpus or ()) <= sum(map(int, asked)):
+        enclosure += f" task {os.getenv('SLURM_PROCID')}"
     has_chosen = any(jax.config.values[option] != "all" for option in _GPU_OPTIONS)
     return GpuView(machine, enclosure, gpus, has_chosen or bool(os.getenv("JAX_LOCAL_DEVICE_IDS")))
 

@@ -104,6 +104,8 @@ def test_torchruns_own_port_is_left_to_it(export):
     "variables",
     [
         {"WORLD_SIZE": 2},
+        {"RANK": 1, "MASTER_ADDR": "n0"},
+        {"RANK": 1, "LOCAL_RANK": 1},
         {"JAX_NUM_PROCESSES": 2},
         {"PMIX_RANK": 1},
         {"PET_NNODES": "1:4", "PET_NODE_RANK": 0},
@@ -120,6 +122,16 @@ def test_a_job_that_cannot_be_joined_is_refused_with_what_to_set(export, variabl
     with pytest.raises(ValueError, match="GRADREDUCE_COORDINATOR=host:port"):
         address_of(find_place(None, None, None))
     assert find_place(None, 1, None) == Place(0, 1)
+
+
+@pytest.mark.parametrize(
+    "variables",
+    [{"RANK": 8}, {"RANK": "4,8"}, {"RANK": 8, "WORLD_SIZE": 1}, {"RANK": "all", "WORLD_SIZE": 1}],
+)
+def test_the_rank_of_an_adapter_is_not_that_of_a_process(export, variables):
+    export(variables)
+    place = find_place(None, None, None)
+    assert (place.rank, place.size) == (0, 1)
 
 
 def test_arguments_come_before_the_environment(export):
@@ -223,6 +235,19 @@ def test_a_slurm_tasks_gpus_are_shared_within_that_task(gpu_shares, export):
     export({"SLURM_GPUS_PER_TASK": 4, "CUDA_VISIBLE_DEVICES": "0,1,2,3"})
     assert gpu_shares(*[{"SLURM_PROCID": "0"}] * 4) == [[0], [1], [2], [3]]
     assert gpu_shares({"SLURM_PROCID": "0"}, {"SLURM_PROCID": "1"}) == [None, None]
+
+
+@pytest.mark.parametrize(
+    ("per_task", "shares"),
+    [
+        (1, [[0], [1], [2], [3]]),
+        ("h100:2", [[0, 1], [2, 3]]),
+        ("a100:1,h100:1", [[0, 1], [2, 3]]),
+    ],
+)
+def test_slurm_tasks_without_gpu_binding_share_the_gpus(gpu_shares, export, per_task, shares):
+    export({"SLURM_GPUS_PER_TASK": per_task, "CUDA_VISIBLE_DEVICES": "0,1,2,3"})
+    assert gpu_shares(*({"SLURM_PROCID": str(task)} for task in range(len(shares)))) == shares
 
 
 def test_more_ranks_than_gpus_are_refused(gpu_shares, monkeypatch):

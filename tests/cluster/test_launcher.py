@@ -2,11 +2,13 @@
 
 import json
 import os
+import py_compile
 import re
 import signal
 import subprocess
 import sys
 import time
+import zipapp
 from pathlib import Path
 
 import jobs
@@ -205,21 +207,37 @@ def test_a_script_is_run_by_this_python_and_keeps_its_own_flags(capfd, tmp_path)
     assert printed == [sys.executable, "--timeout", "x", "-np", "--help"]
 
 
-@pytest.mark.parametrize("how", [["-u", "-W", "ignore", "train.py"], ["-m", "train"], ["-c", None]])
+@pytest.mark.parametrize(
+    "how",
+    [
+        ["-u", "-W", "ignore", "train.py"],
+        ["-m", "train"],
+        ["-c", None],
+        ["app.pyz"],
+        ["-I", "app.pyz"],
+        ["app"],
+        ["train.pyc"],
+    ],
+)
 def test_a_python_program_sees_what_it_would_without_the_launcher(
     capfd, monkeypatch, tmp_path, how
 ):
     source = """
-import pickle, sys
+import atexit, pickle, sys
 class Own: pass
-pickle.dumps(Own)
-print([__name__, globals().get("__file__"), sys.argv, sys.path[0], sys.warnoptions])
+atexit.register(lambda: print(len(pickle.dumps(Own)), sys.argv, end=""))
+print([__name__, globals().get("__file__"), sys.argv, sys.path[:2], sys.warnoptions], end="")
+print(sorted(globals()), type(__builtins__), type(__loader__), __spec__ and __spec__.name, end="")
 """
-    (tmp_path / "train.py").write_text(source)
+    (tmp_path / "app").mkdir()
+    for name in ("train.py", "app/__main__.py"):
+        (tmp_path / name).write_text(source)
+    zipapp.create_archive(tmp_path / "app", interpreter="/usr/bin/env python")
+    py_compile.compile(tmp_path / "train.py", tmp_path / "train.pyc")
     monkeypatch.chdir(tmp_path)
     command = [sys.executable, *(part or source for part in how), "-m", "x"]
     assert main(["run", "-np", "1", *command]) == 0
-    assert capfd.readouterr().out == "[0] " + subprocess.check_output(command, text=True)
+    assert capfd.readouterr().out == "[0] " + subprocess.check_output(command, text=True) + "\n"
 
 
 def test_launchers_that_would_each_train_alone_say_so(run, monkeypatch):

@@ -3,12 +3,15 @@
 Python 3.11 shows that exception only to a caller, so there the launcher runs this file as a script.
 """
 
+import builtins
 import os
+import pkgutil
 import re
 import runpy
 import shutil
 import sys
 import types
+from importlib.machinery import BuiltinImporter, SourceFileLoader, SourcelessFileLoader
 
 
 def wrapped(command: list[str]) -> list[str]:
@@ -25,19 +28,30 @@ def wrapped(command: list[str]) -> list[str]:
 
 
 def _run(program: str) -> None:
+    """Sets `__main__` and `sys.path` up as Python itself would for `program`, and runs it."""
     sys.argv.pop(0)
+    path, main = os.path.abspath(program), types.ModuleType("__main__")
+    vars(main).update(__annotations__={}, __builtins__=builtins, __loader__=BuiltinImporter)
+    sys.modules["__main__"] = main
     if not sys.flags.safe_path:
         folder = os.path.dirname(os.path.realpath(program))
         sys.path[0] = {"-c": "", "-m": os.getcwd()}.get(program, folder)
-    main = sys.modules["__main__"] = types.ModuleType("__main__")
+    # The interpreter calls this too. Unlike runpy's public functions, it keeps our `__main__`.
+    run_module = runpy._run_module_as_main  # type: ignore[attr-defined]
     if program == "-m":
-        runpy.run_module(sys.argv.pop(1), run_name="__main__", alter_sys=True)
+        run_module(sys.argv.pop(1))
     elif program == "-c":
         exec(sys.argv.pop(1), vars(main))
+    elif pkgutil.get_importer(path) is not None:  # a zip archive
+        sys.path[: 0 if sys.flags.safe_path else 1] = [path]
+        run_module("__main__", alter_argv=False)
     else:
-        main.__file__ = os.path.abspath(program)
-        with open(program, "rb") as file:
-            code = compile(file.read(), main.__file__, "exec")
+        with open(path, "rb") as file:
+            compiled = pkgutil.read_code(file)
+            file.seek(0)
+            code = compiled or compile(file.read(), path, "exec")
+        loader = (SourcelessFileLoader if compiled else SourceFileLoader)("__main__", path)
+        vars(main).update(__file__=path, __cached__=None, __loader__=loader)
         exec(code, vars(main))
 
 
