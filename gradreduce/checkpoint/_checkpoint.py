@@ -1,5 +1,6 @@
 """Saving and restoring training state."""
 
+import contextlib
 import json
 import warnings
 from collections.abc import Callable
@@ -30,6 +31,7 @@ def save_checkpoint(
     keep: int | None = None,
     metadata: Any = None,
     overwrite: bool = False,
+    replica_axis: bool | None = None,
 ) -> None:
     """Saves `state` as checkpoint number `step`. Every process must call it.
 
@@ -44,6 +46,9 @@ def save_checkpoint(
         keep: If given, only that many of the latest checkpoints are kept.
         metadata: This rank's own JSON value, such as its position in the data.
         overwrite: Whether to replace the checkpoints numbered `step` or higher.
+        replica_axis: For arrays outside a `TrainStep`'s or a reducer's state, whether their
+            leading axis holds the replicas, as under pmap. By default it is taken to if they all
+            have one row on each device. Pass False for a model that is sharded in just that way.
 
     >>> import tempfile
     >>> run = tempfile.TemporaryDirectory()
@@ -59,13 +64,29 @@ def save_checkpoint(
             whole_number("step", step, minimum=0),
             None if keep is None else whole_number("keep", keep),
             _flag("overwrite", overwrite),
+            None if replica_axis is None else _flag("replica_axis", replica_axis),
         )
-        return (Folder(directory), Saving(state)), (settings, _as_json(metadata))
+        return (Folder(directory), Saving(state, settings[-1])), (settings, _as_json(metadata))
 
     (folder, saving), reports = ranks.share(prepare)
-    step, keep, overwrite = _agreed([settings for settings, _ in reports])
+    step, keep, overwrite, _ = _agreed([settings for settings, _ in reports])
     check_agreement(state, name="state")
-    arrays = ranks.on_first(lambda: folder.begin(step, overwrite))
+    with contextlib.ExitStack() as held:
+        ranks.on_first(lambda: held.enter_context(folder.storage.locked()))
+        arrays = ranks.on_first(lambda: folder.begin(step, overwrite))
+        manifest = _write(ranks, folder, saving, step, arrays, [value for _, value in reports])
+
+        def finish() -> None:
+            folder.commit(step, manifest)
+            folder.prune(step, keep, overwrite)
+
+        ranks.on_first(finish)
+
+
+def _write(
+    ranks: Ranks, folder: Folder, saving: Saving, step: int, arrays: str, metadata: list[Any]
+) -> dict[str, Any]:
+    """Has each rank write its blocks into the folder `arrays`, and returns the manifest."""
     try:
         ranks.see_alike(folder.name, lambda: folder.has_begun(step, arrays))
         entries = saving.entries(ranks.gather(saving.digests))
@@ -78,19 +99,11 @@ def save_checkpoint(
                 saving.total_bytes,
             )
         )
-        manifest = _version_2.manifest_for(
-            arrays, entries, pieces, saving.containers, [value for _, value in reports]
-        )
+        return _version_2.manifest_for(arrays, entries, pieces, saving.containers, metadata)
     except Exception:
         if not ranks.own:
             folder.abandon(step, arrays)
         raise
-
-    def finish() -> None:
-        folder.commit(step, manifest)
-        folder.prune(step, keep, overwrite)
-
-    ranks.on_first(finish)
 
 
 def latest_checkpoint(directory: Directory) -> int | None:
@@ -104,13 +117,16 @@ def latest_checkpoint(directory: Directory) -> int | None:
     """
     ranks = whoever_calls("latest_checkpoint()")
     try:
-        return _read(ranks, directory, None, lambda x: x.verify(ranks.own, ranks.count))[0]
+        latest = _read(ranks, directory, None, lambda x: x.verify(ranks.own, ranks.count))[0]
     except FileNotFoundError:
-        return None
+        latest = None
     except Damaged as error:
         message = f"{directory} holds no whole checkpoint. In the latest, {error}"
         warnings.warn(message, RuntimeWarning, stacklevel=2)
         return None
+    if message := ranks.on_first(lambda: Folder(directory).overlooked(latest)):
+        warnings.warn(message, RuntimeWarning, stacklevel=2)
+    return latest
 
 
 def restore_checkpoint(directory: Directory, like: Tree, step: int | None = None) -> Tree:
@@ -195,9 +211,10 @@ def _read(
         raise ValueError(f"The ranks asked for different checkpoints, in rank order {asked}.")
     steps = ranks.see_alike(folder.name, folder.steps)
     if not steps or (step is not None and step not in steps):
+        advice = ranks.on_first(lambda: folder.overlooked(max(steps, default=None)))
         raise FileNotFoundError(
             f"{folder.name} has no checkpoint{'' if step is None else f' {step}'}; it holds "
-            f"{steps}. gr.latest_checkpoint(directory) tells whether there is one."
+            f"{steps}. {advice or 'gr.latest_checkpoint(directory) tells whether there is one.'}"
         )
 
     def attempt(number: int) -> T:
@@ -223,8 +240,8 @@ def _agreed(settings_by_rank: list[Any]) -> Any:
     for rank, settings in enumerate(settings_by_rank):
         if settings != settings_by_rank[0]:
             raise ValueError(
-                f"Every rank must save with the same step, keep and overwrite, but rank {rank} has "
-                f"{settings} and rank 0 has {settings_by_rank[0]}."
+                f"Every rank must save with the same step, keep, overwrite and replica_axis, but "
+                f"rank {rank} has {settings} and rank 0 has {settings_by_rank[0]}."
             )
     return settings_by_rank[0]
 

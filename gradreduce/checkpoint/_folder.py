@@ -1,15 +1,21 @@
 """The checkpoints in a directory: which are ours, opening one, committing one, deleting some.
 
 A checkpoint exists once its manifest does, and that is written last. Nothing is renamed, so the
-same steps are safe on a disk and in a bucket. One job writes to a directory at a time.
+same steps are safe on a disk and in a bucket.
+
+Where no lock keeps two jobs apart, the later save stops the earlier one. Each save starts by
+writing a claim. A save deletes the others' claims and then looks for their manifests, while it
+writes its own manifest and then looks for its claim. So it never deletes the arrays of a save
+that goes on to succeed.
 """
 
 import contextlib
 import json
 import re
+import warnings
 from typing import Any
 
-from gradreduce.checkpoint import _version_1, _version_2
+from gradreduce.checkpoint import _disk, _version_1, _version_2
 from gradreduce.checkpoint._storage import Directory, Storage
 from gradreduce.checkpoint._stored import Damaged, Stored
 
@@ -18,6 +24,10 @@ _MANIFEST = "manifest/metadata"
 # release takes any folder without this file for an unfinished save, and deletes it.
 _MARK = "commit_success.txt"
 _CLAIM = "begun"
+_NUMBER = re.compile("0|[1-9][0-9]*")
+
+# By directory, the highest number that this process has found or saved there.
+_highest_seen: dict[str, int] = {}
 
 
 class NewerFormat(ValueError):
@@ -28,10 +38,29 @@ class Folder:
     def __init__(self, directory: Directory) -> None:
         self.storage = Storage(directory)
         self.name = self.storage.name
+        self._place = str(self.storage.root or self.name.rstrip("/"))
+        self._at_begin: dict[int, list[str]] = {}
 
     def steps(self) -> list[int]:
         """The numbers of our saves that ended, in order. They may have been damaged since."""
-        return self._finished(self._survey()[0])
+        steps = self._finished(self._survey()[0])
+        _highest_seen[self._place] = max(steps, default=-1)
+        return steps
+
+    def overlooked(self, latest: int | None) -> str | None:
+        """Describes what the directory holds that the user may expect to resume from instead."""
+        if latest is None and "" in self.storage.folders_with(_MANIFEST):
+            return f"{self.name} is one checkpoint. Pass the directory that holds it."
+        for name in sorted(self.storage.folders_with(_version_1.ORBAX_RECORD), reverse=True):
+            numbers = [int(x) for x in re.findall("[0-9]+", name)[:1] if "-tmp" not in name]
+            is_later = latest is None or any(number > latest for number in numbers)
+            if is_later and name not in map(str, self.steps()):
+                return (
+                    f"{self.storage.path(name)} was saved by Orbax, and gradreduce does not resume "
+                    f"from it. To bring that run over, restore it with Orbax, pass the result to "
+                    f"step.init(params, opt_state=opt_state), and save that in a new directory."
+                )
+        return None
 
     def open(self, step: int) -> Stored:
         where = self.storage.path(f"{step}/{_MANIFEST}")
@@ -39,7 +68,7 @@ class Folder:
         version = manifest.get("version")
         # Version 1's fields under the number 2 are not a version 2 that we know.
         known = _version_2.VERSION if manifest.keys() & {"checksum", "arrays"} else 1
-        if isinstance(version, int) and version > known:
+        if isinstance(version, int) and version > known and not _has_altered_digit(manifest):
             raise NewerFormat(
                 f"{where} has format version {version}, in a form that this gradreduce cannot "
                 f"read. Upgrade gradreduce."
@@ -59,25 +88,21 @@ class Folder:
                 f"{self.storage.path(str(step))} is not a checkpoint that gradreduce saved there, "
                 f"so it is left alone. Move it, or save under another number or directory."
             )
-        finished = self._finished(files)
-        for later in reversed([number for number in finished if number >= step]):
-            with contextlib.suppress(Damaged):  # A run that fell back has to get past those.
-                stored = self.open(later)
-                if overwrite and later not in links:
-                    continue
-                stored.verify()
-                raise FileExistsError(
-                    f"{self.name} already holds checkpoint {later}, so {step} would not be the "
-                    f"latest. Resume from it, save to another directory, or pass overwrite=True "
-                    f"to delete the checkpoints from {step} on (links you must remove yourself)."
-                )
-        for number in files.keys() - links:
-            self._clear_killed_saves(number, files[number], number in finished)
+        self._refuse_older(step, overwrite, files, links)
+        self._warn_of_other_job(self._finished(files))
+        _highest_seen[self._place] = max([step, *self._finished(files)])
         arrays = _version_2.new_folder()
         self.storage.write(f"{step}/{arrays}{_CLAIM}", b"")
+        try:
+            self._at_begin, links = self._clear_other_saves(f"{step}/{arrays}")
+            self._refuse_older(step, overwrite, self._at_begin, links)
+        except Exception:
+            self.abandon(step, arrays)
+            raise
         return arrays
 
     def has_begun(self, step: int, arrays: str) -> bool:
+        self.storage.refresh(f"{step}/{arrays}")
         return self.storage.read(f"{step}/{arrays}{_CLAIM}") is not None
 
     def abandon(self, step: int, arrays: str) -> None:
@@ -85,16 +110,31 @@ class Folder:
             self.storage.delete(f"{step}/{arrays}")
 
     def commit(self, step: int, manifest: dict[str, Any]) -> None:
-        _version_2.Version2(self.storage, step, manifest).verify_lengths()
-        self.storage.write(f"{step}/{_MANIFEST}", json.dumps(manifest).encode())
+        key, arrays = f"{step}/{_MANIFEST}", manifest["arrays"]
+        generation = self.storage.generation(key)
+        if is_claimed := self.has_begun(step, arrays):
+            _version_2.Version2(self.storage, step, manifest).verify_lengths()
+        if not (
+            is_claimed and self.storage.replace(key, json.dumps(manifest).encode(), generation)
+        ):
+            self.abandon(step, arrays)
+            raise self.storage.other_writer()
+        if not self.has_begun(step, arrays):
+            raise self.storage.other_writer()
         self.storage.write(f"{step}/{_MARK}", b"")
         self.open(step)
 
     def prune(self, step: int, keep: int | None, overwrite: bool) -> None:
         """Deletes what checkpoint `step` replaces, and all but `keep` whole ones up to it."""
         files, links = self._survey()
-        self._clear_killed_saves(step, files[step], is_finished=True)
-        steps = [number for number in self._finished(files) if number not in links]
+        for name in self._unused(step, self._at_begin.get(step, []), is_finished=True):
+            self.storage.delete(f"{step}/{name}")
+        # What has changed since this save began is another job's, and newer.
+        steps = [
+            number
+            for number in self._finished(files)
+            if number not in links and {*files[number]} <= {*self._at_begin.get(number, [])}
+        ]
         # In this order, the latest is the old one or the new one wherever a kill falls.
         for later in [number for number in steps if number > step and overwrite]:
             self._delete(later, files[later])
@@ -110,13 +150,63 @@ class Folder:
                     self.open(number)
                 self._delete(number, files[number])
 
+    def _refuse_older(
+        self, step: int, overwrite: bool, files: dict[int, list[str]], links: set[int]
+    ) -> None:
+        for later in reversed([number for number in self._finished(files) if number >= step]):
+            with contextlib.suppress(Damaged):  # A run that fell back has to get past those.
+                stored = self.open(later)
+                if overwrite and later not in links:
+                    continue
+                stored.verify()
+                raise FileExistsError(
+                    f"{self.name} already holds checkpoint {later}, so {step} would not be the "
+                    f"latest. Resume from it, save to another directory, or pass overwrite=True "
+                    f"to delete the checkpoints from {step} on (links you must remove yourself)."
+                )
+
+    def _warn_of_other_job(self, steps: list[int]) -> None:
+        if steps and steps[-1] > _highest_seen.get(self._place, steps[-1]):
+            warnings.warn(
+                f"Another job has saved checkpoint {steps[-1]} in {self.name} since this one last "
+                f"looked. Their checkpoints will replace each other. Stop one of the jobs, or "
+                f"give each its own directory.",
+                RuntimeWarning,
+                stacklevel=2,
+            )
+
+    def _clear_other_saves(self, own: str) -> tuple[dict[int, list[str]], set[int]]:
+        """Deletes the saves that have not ended, other than `own`. Returns a new survey."""
+
+        def unused(files: dict[int, list[str]], links: set[int]) -> list[str]:
+            finished = self._finished(files)
+            return [
+                f"{number}/{name}"
+                for number in files.keys() - links
+                for name in self._unused(number, files[number], number in finished)
+                if f"{number}/{name}" != own
+            ]
+
+        survey = self._survey()
+        if others := unused(*survey):
+            for name in filter(_version_2.FILES.search, others):
+                self.storage.delete(name + _CLAIM)
+            survey = self._survey()
+            for name in [name for name in unused(*survey) if name in others]:
+                self.storage.delete(name)
+        for folder in self.storage.root.iterdir() if self.storage.root else ():
+            if _NUMBER.fullmatch(folder.name) and not folder.is_symlink():
+                _disk.sweep(folder, (_MANIFEST, _MARK), "arrays/gradreduce-*")
+        return survey
+
     def _survey(self) -> tuple[dict[int, list[str]], set[int]]:
         """The files in each numbered folder, and the numbers that are links or plain files."""
         files: dict[int, list[str]] = {}
         links = set()
+        self.storage.refresh()
         for key in self.storage.keys("0", ":"):
             number, _, rest = key.partition("/")
-            if not re.fullmatch("0|[1-9][0-9]*", number):
+            if not _NUMBER.fullmatch(number):
                 continue
             if key == number:
                 links.add(int(number))
@@ -152,27 +242,30 @@ class Folder:
             return False
         return True
 
-    def _clear_killed_saves(self, step: int, keys: list[str], is_finished: bool) -> None:
-        """Deletes the arrays that no manifest points to."""
+    def _unused(self, step: int, keys: list[str], is_finished: bool) -> list[str]:
+        """The arrays among `keys` that no manifest points to."""
         attempts, first_format = _named(_version_2.FILES, keys), _named(_version_1.FILES, keys)
         if not is_finished:
-            unused = attempts
-        elif len(attempts) + bool(first_format) > 1:
-            try:
+            return attempts
+        if len(attempts) + bool(first_format) > 1:
+            with contextlib.suppress(Damaged, NewerFormat):
                 used = self.open(step).identity
-            except (Damaged, NewerFormat):
-                return
-            unused = [x for x in attempts if x != used] + first_format * (used in attempts)
-        else:
-            return
-        for name in unused:
-            self.storage.delete(f"{step}/{name}")
+                return [x for x in attempts if x != used] + first_format * (used in attempts)
+        return []
 
     def _delete(self, step: int, keys: list[str]) -> None:
         """Leaves any file that someone else put in the folder."""
         ours = [*_named(_version_2.FILES, keys), *_named(_version_1.FILES, keys)]
         for name in (_MARK, _MANIFEST, *ours):
             self.storage.delete(f"{step}/{name}")
+
+
+def _has_altered_digit(manifest: dict[str, Any]) -> bool:
+    """Whether the version is damaged, since all the rest is that of a format that we know."""
+    if manifest.keys() == {"version", "replicas", "leaves"}:  # Version 1 has no checksum.
+        return manifest["version"] in (3, 5, 9)  # one flipped bit away
+    as_known = manifest | {"version": _version_2.VERSION}
+    return manifest["version"] < 10 and manifest.get("checksum") == _version_2.checksum_of(as_known)
 
 
 def _named(pattern: re.Pattern[str], keys: list[str]) -> list[str]:

@@ -99,6 +99,27 @@ def leaves_of(state: Any) -> dict[str, Leaf]:
     return leaves
 
 
+def with_one_leading_axis(leaves: dict[str, Leaf]) -> dict[str, Leaf]:
+    """The arrays that declare nothing, if they could all have a replica axis. Otherwise none."""
+    arrays = {path: x for path, x in leaves.items() if x.placement is None and not x.is_number}
+    declared = [x for x in leaves.values() if x.declares_rows and not x.is_by_site]
+    leading = {x.shape[:1] for x in (*arrays.values(), *declared)}
+    return arrays if len(leading) == 1 and () not in leading else {}
+
+
+def looks_mapped(leaves: dict[str, Leaf]) -> bool | None:
+    """Whether the arrays that declare nothing lie a row on each device, as under pmap.
+
+    Off a mesh, they follow any state beside them that declares a replica axis. Else it is None.
+    """
+    signs = {
+        any(x.sharding.spec[:1]) and x.sharding.shard_shape(x.shape)[0] == 1
+        for x in leaves.values()
+        if x.placement is None and isinstance(x.sharding, jax.NamedSharding) and 0 not in x.shape
+    }
+    return all(signs) if signs else any(x.declares_rows for x in leaves.values()) or None
+
+
 def paths_of(tree: Any) -> dict[str, Any]:
     return {jax.tree_util.keystr(path): x for path, x in jax.tree.leaves_with_path(tree)}
 

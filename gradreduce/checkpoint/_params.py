@@ -68,9 +68,11 @@ def params_like(stored: Stored, like: Any) -> Any:
         source, leaf = sources.get(jax.tree_util.keystr(keys)), Leaf(value)
         if source is None:
             return value
-        if leaf.shape != stored.entries[source].stored_shape:  # Each replica has its own.
+        entry, fill = stored.entries[source], functools.partial(stored.read, source)
+        if len(leaf.shape) < len(entry.stored_shape):  # Each replica has its own.
             return _on_host(stored, source)
-        return built(leaf, stored.entries[source], functools.partial(stored.read, source))
+        # A longer shape shows that the axis whose equal rows were stored once is the model's.
+        return built(leaf, entry, fill, copies_rows=leaf.shape != entry.stored_shape)
 
     return jax.tree.map_with_path(rebuilt, like)
 
@@ -85,8 +87,8 @@ def _misfit(stored: Stored, prefix: str, like: Any) -> ValueError | None:
             continue  # A setting or a function, which `like` supplies.
         if not (is_array or leaf.is_number):
             return mismatch(f"params{path}", entry, None)
-        fits = entry and has_dtype(entry, leaf) and leaf.shape in (entry.shape, entry.stored_shape)
-        if not fits:
+        shapes = (entry.shape, (entry.replicas, *entry.shape)) if entry else ()
+        if not (entry and has_dtype(entry, leaf) and leaf.shape in shapes):
             return mismatch(f"params{path}", entry and entry._replace(replicas=None), leaf)
     return None
 

@@ -2,6 +2,7 @@
 
 import itertools
 import json
+import time
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, TypeVar
@@ -17,6 +18,8 @@ T = TypeVar("T")
 # An error reaches the other ranks as the first of these that it is.
 _ERRORS = Damaged, FileExistsError, FileNotFoundError, OSError, TypeError, ValueError, ImportError
 _PATIENCE_SECONDS = 5.0
+# Before each look, as a network file system may take a moment to show another machine's files.
+_PAUSES_SECONDS = 0, 0.1, 0.4, 1.5, 3
 
 
 @dataclass(frozen=True)
@@ -61,15 +64,17 @@ class Ranks:
 
     def see_alike(self, directory: str, look: Callable[[], Any]) -> Any:
         """What `look` finds in the directory, which must be the same on every rank."""
-        first, *others = self.gather(look)
-        for rank, found in enumerate(others, start=1):
-            if found != first:
-                raise RuntimeError(
-                    f"The checkpoint folder {directory} is not shared: rank {rank} does not see in "
-                    f"it what rank 0 does. Give every rank the same directory, on a network file "
-                    f"system or in a bucket."
-                )
-        return first
+        for pause in _PAUSES_SECONDS:
+            time.sleep(pause)
+            first, *others = self.gather(look)
+            if all(found == first for found in others):
+                return first
+        rank = 1 + [found == first for found in others].index(False)
+        raise RuntimeError(
+            f"The checkpoint folder {directory} is not shared: rank {rank} does not see in it "
+            f"what rank 0 does. Give every rank the same directory, on a network file system or "
+            f"in a bucket."
+        )
 
 
 def whole_job(call: str) -> Ranks:

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 from numpy.typing import NDArray
 
-from gradreduce.checkpoint._leaves import Leaf, reducer_states, without_replica_axis
+from gradreduce.checkpoint._leaves import Leaf, looks_mapped, reducer_states, without_replica_axis
 from gradreduce.checkpoint._stored import Box, Stored, cut, shape_of, whole, within
 from gradreduce.core.placement import Merge
 from gradreduce.core.row_tensor import is_rows
@@ -116,6 +116,29 @@ def check_replicas(stored: Stored, stacked: dict[str, Leaf]) -> None:
         is_as_saved = leaf.replicas == stored.entries[path].replicas
         if leaf.replicas != counts[0] and not (declared and is_as_saved):
             raise without_replica_axis(path, leaf)
+
+
+def check_undeclared_axes(stored: Stored, leaves: dict[str, Leaf]) -> None:
+    """A leading axis may change only if something besides its length shows that it holds replicas.
+
+    A save that saw such a sign has stored equal rows once.
+    """
+    is_mapped = looks_mapped(leaves)
+    if is_mapped or any(leaf.declares_rows for leaf in leaves.values()):
+        return
+    for path, leaf in leaves.items():
+        entry = stored.entries[path]
+        if leaf.placement is not None or entry.replicas is None:
+            continue
+        has_axis = len(leaf.shape) > len(entry.shape)
+        is_kept = has_axis and entry.replicas in (leaf.shape[0], leaf.replicas)
+        if not is_kept and (entry.per_replica or (has_axis and is_mapped is False)):
+            raise ValueError(
+                f"state{path} is {entry.dtype}{[entry.replicas, *entry.shape]} in the checkpoint "
+                f"and {leaf.dtype}{list(leaf.shape)} in the state given. Pass a state of the "
+                f"saved shapes. If the leading axis holds replicas, which can be resized only "
+                f"where they are equal, build the state with gr.replicate."
+            )
 
 
 def _value(stored: Stored, named: Any) -> NDArray[Any]:

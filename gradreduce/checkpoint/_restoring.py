@@ -37,6 +37,7 @@ def restored(stored: Stored, like: Tree) -> Tree:
     read = {path: x for path, x in leaves.items() if path not in switch.fresh}
     with_rows = {path: x for path, x in read.items() if _has_rows(stored.entries[path], x)}
     _resizing.check_replicas(stored, with_rows)
+    _resizing.check_undeclared_axes(stored, read)
     rules = _resizing.merge_rules(stored, like, leaves) | switch.merged
     sound = functools.cache(functools.partial(_resizing.sound_sites, stored, rules))
 

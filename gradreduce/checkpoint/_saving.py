@@ -10,7 +10,14 @@ import numpy as np
 from jax import Array
 from numpy.typing import NDArray
 
-from gradreduce.checkpoint._leaves import Leaf, data_type, leaves_of, without_replica_axis
+from gradreduce.checkpoint._leaves import (
+    Leaf,
+    data_type,
+    leaves_of,
+    looks_mapped,
+    with_one_leading_axis,
+    without_replica_axis,
+)
 from gradreduce.checkpoint._stored import Box, Entry
 from gradreduce.core.dtypes import is_key
 from gradreduce.core.placement import Held
@@ -21,24 +28,21 @@ Digests = dict[str, list[tuple[str, str]]]  # for each path, (box, digest) pairs
 class Saving:
     """Leaves that declare their placement are taken at their word.
 
-    Any others have a replica axis if all of them have the same leading axis, and are global
-    arrays if not. Only those are ever compared.
+    Of the others, `replica_axis` says whether they have one. Only those are ever compared.
     """
 
-    def __init__(self, state: Any) -> None:
+    def __init__(self, state: Any, replica_axis: bool | None) -> None:
         self.leaves = leaves_of(state)
         for path, leaf in self.leaves.items():
             _check_has_values(path, leaf)
         undeclared = {path: x for path, x in self.leaves.items() if x.placement is None}
-        declared = {path: x for path, x in self.leaves.items() if x.declares_rows}
-        arrays = {path: x for path, x in undeclared.items() if not x.is_number}
-        leading = {x.shape[:1] for x in (*arrays.values(), *declared.values()) if not x.is_by_site}
-        stacked = arrays if len(leading) == 1 and () not in leading else {}
-        signs = {_has_a_row_on_each_device(x) for x in stacked.values()}
+        declared = [path for path, x in self.leaves.items() if x.declares_rows]
         # Where the axis may belong to the model, it is kept even if its rows are equal.
-        is_mapped = False not in signs and (True in signs or bool(stacked and declared))
-        if is_mapped and (numbers := [path for path in undeclared if path not in arrays]):
-            raise without_replica_axis(numbers[0], undeclared[numbers[0]])
+        stacked = {} if replica_axis is False else with_one_leading_axis(self.leaves)
+        is_mapped = replica_axis or (bool(stacked) and looks_mapped(self.leaves))
+        if is_mapped and (others := [path for path in undeclared if path not in stacked]):
+            odd = min(others, key=lambda path: len(undeclared[path].shape))
+            raise without_replica_axis(odd, undeclared[odd])
         self._with_rows = {*declared, *stacked}
         self._compared = [*stacked] if is_mapped else []
         self._maybe_copies: list[str] = []  # of one array, or else each process's own rows
@@ -145,13 +149,6 @@ def _fetched(shard: Array) -> NDArray[Any]:
 
 def _digest(data: Any) -> str:
     return hashlib.sha256(np.ascontiguousarray(data).reshape(-1).view(np.uint8).data).hexdigest()
-
-
-def _has_a_row_on_each_device(leaf: Leaf) -> bool | None:
-    """As under pmap and shard_map. None where the leaf is not laid out on a mesh at all."""
-    if not isinstance(leaf.sharding, jax.sharding.NamedSharding) or not math.prod(leaf.shape):
-        return None
-    return any(leaf.sharding.spec[:1]) and leaf.sharding.shard_shape(leaf.shape)[0] == 1
 
 
 def _check_has_values(path: str, leaf: Leaf) -> None:

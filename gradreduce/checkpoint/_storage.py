@@ -5,8 +5,12 @@ import contextlib
 import itertools
 import os
 import re
+import urllib.parse
 from collections.abc import Iterable, Iterator
+from pathlib import Path
 from typing import Any, TypeVar
+
+from gradreduce.checkpoint import _disk
 
 T = TypeVar("T")
 Directory = str | os.PathLike[str]
@@ -16,9 +20,21 @@ Directory = str | os.PathLike[str]
 _UNREACHABLE = re.compile(
     "PERMISSION_DENIED|UNAUTHENTICATED|UNAVAILABLE|DEADLINE_EXCEEDED|RESOURCE_EXHAUSTED|ABORTED"
 )
+# pathlib and os.path turn "gs://bucket" into "gs:/bucket", perhaps after the working directory.
+_MANGLED_URL = re.compile(r"(^[a-z][a-z0-9+]+|(?<=/)(gs|s3)):/")
+_RETRIED_STATUSES = "408", "429"
+
+_first_user: int | None = None  # the process that started TensorStore's threads
 
 
 def tensorstore() -> Any:
+    global _first_user
+    if _first_user not in (None, os.getpid()):
+        raise RuntimeError(
+            "This process was forked from one that has used checkpoints, and TensorStore would "
+            "abort in it. Start it with multiprocessing.get_context('spawn'), or read the "
+            "checkpoint before forking."
+        )
     try:
         import tensorstore
     except ImportError as error:
@@ -26,6 +42,7 @@ def tensorstore() -> Any:
             "Checkpoints need TensorStore: pip install tensorstore, or this package's "
             "'checkpoint' extra."
         ) from error
+    _first_user = os.getpid()
     return tensorstore
 
 
@@ -36,9 +53,9 @@ class Storage:
         if not isinstance(directory, str | os.PathLike) or not os.fspath(directory):
             raise TypeError(f"directory must be a path or a URL; got {directory!r}.")
         self.name = os.fspath(directory)
-        self._root = None if "://" in self.name else os.path.abspath(os.path.expanduser(self.name))
+        self.root = _local_root(self.name)  # None for a bucket
         self.context = _context()
-        spec = {"driver": "file", "path": f"{self._root}/"} if self._root else self.path("")
+        spec = {"driver": "file", "path": f"{self.root}/"} if self.root else self.path("")
         try:
             self.kvstore = tensorstore().KvStore.open(spec, context=self.context).result()
         except ValueError as error:
@@ -49,14 +66,55 @@ class Storage:
     def path(self, key: str) -> str:
         return f"{self.name.rstrip('/')}/{key}"
 
-    def keys(self, first: str, end: str) -> list[str]:
-        """The files at any depth whose names sort from `first` up to `end`."""
-        found = self.wait(self.kvstore.list(tensorstore().KvStore.KeyRange(first, end)))
-        return [os.fsdecode(key) for key in found]
+    def refresh(self, key: str = "") -> None:
+        """Makes the next look at this folder see what other machines have written."""
+        if self.root is not None:
+            _disk.forget_cached_lookups(self.root / key)
+
+    @contextlib.contextmanager
+    def locked(self) -> Iterator[None]:
+        """Keeps other writers out, as far as the storage has locks."""
+        with contextlib.ExitStack() as held:
+            if self.root is not None:
+                try:
+                    held.enter_context(_disk.locked(self.root))
+                except BlockingIOError:
+                    raise self.other_writer() from None
+                except OSError as error:
+                    raise self._unusable(error.strerror) from error
+            yield
+
+    def other_writer(self) -> FileExistsError:
+        return FileExistsError(
+            f"Another job is saving checkpoints in {self.name} too, so this save was given up. "
+            f"Stop one of the jobs, or give each its own directory."
+        )
+
+    def keys(self, first: str = "", end: str = "") -> list[str]:
+        """The files at any depth whose names sort from `first` up to `end`, if that is given."""
+        # TensorStore takes Cloud Storage's refusal for an empty list. Only its count of HTTP
+        # errors shows it, and since another thread may have raised that, it gets three tries.
+        for _ in range(3):
+            before = _http_errors()
+            found = self.wait(self.kvstore.list(tensorstore().KvStore.KeyRange(first, end)))
+            if found or self.root or not (statuses := _http_errors() - before):
+                return [os.fsdecode(key) for key in found]
+        raise self._unusable(
+            f"listing it gave HTTP status {min(statuses)}. Check that the bucket exists, and that "
+            f"your credentials may list its objects."
+        )
+
+    def folders_with(self, name: str) -> list[str]:
+        """The folders that hold a file of this name: "" for the directory, and those within it."""
+        if self.root is not None:
+            folders = ["", *(x.name for x in self.root.glob("*/"))]
+            return [x for x in folders if os.path.exists(self.root / x / name)]
+        found = (re.fullmatch(f"(?:([^/]*)/)?{re.escape(name)}", key) for key in self.keys())
+        return [match[1] or "" for match in found if match]
 
     def keys_in(self, folder: str) -> list[str]:
         """The files in `folder`, named from there. Unlike `keys`, it follows a link."""
-        if self._root is not None and not os.path.isdir(f"{self._root}/{folder}"):
+        if self.root is not None and not os.path.isdir(f"{self.root}/{folder}"):
             return []
         return [os.fsdecode(key) for key in self.wait((self.kvstore / f"{folder}/").list())]
 
@@ -76,8 +134,17 @@ class Storage:
     def write(self, key: str, data: bytes) -> None:
         self.wait(self.start_writing(key, data))
 
-    def start_writing(self, key: str, data: bytes) -> Any:
-        return self.kvstore.write(key, data)
+    def start_writing(self, key: str, data: bytes, generation: bytes | None = None) -> Any:
+        return self.kvstore.write(key, data, if_equal=generation)
+
+    def generation(self, key: str) -> bytes:
+        """Changes whenever the file is written or deleted."""
+        found: bytes = self.wait(self.start_reading(key)).stamp.generation
+        return found
+
+    def replace(self, key: str, data: bytes, generation: bytes) -> bool:
+        """Writes the file only if it still has that generation, and tells whether it did."""
+        return bool(self.wait(self.start_writing(key, data, generation)).generation)
 
     def delete(self, key: str) -> None:
         """Deletes a file, or with a final slash a folder, and the folders that this empties."""
@@ -85,15 +152,18 @@ class Storage:
             self.wait((self.kvstore / key).delete_range(tensorstore().KvStore.KeyRange()))
         else:
             self.wait(self.kvstore.write(key, None))
-        while self._root is not None and (key := os.path.dirname(key)):
+        while self.root is not None and (key := os.path.dirname(key)):
             with contextlib.suppress(OSError):
-                os.rmdir(f"{self._root}/{key}")
+                os.rmdir(f"{self.root}/{key}")
 
     def wait(self, future: Any) -> Any:
         try:
             return future.result()
         except ValueError as error:
-            raise OSError(f"Cannot use {self.name} for checkpoints: {reason(error)}") from error
+            raise self._unusable(reason(error)) from error
+
+    def _unusable(self, cause: str | None) -> OSError:
+        return OSError(f"Cannot use {self.name} for checkpoints: {cause}")
 
 
 def is_unreachable(error: Exception) -> bool:
@@ -112,6 +182,32 @@ def ahead(started: Iterable[T], count: int) -> Iterator[T]:
     while waiting:
         yield waiting.popleft()
         waiting.extend(itertools.islice(started, 1))
+
+
+def _local_root(name: str) -> Path | None:
+    if name.startswith("file://"):
+        return Path(urllib.parse.unquote(name.removeprefix("file://")))
+    if "://" in name:
+        return None
+    root = Path(os.path.abspath(os.path.expanduser(name)))
+    if match := _MANGLED_URL.search(name):
+        earlier = f" What is in the local folder opens as {root.as_uri()!r}." * root.exists()
+        raise ValueError(
+            f"{name!r} is a URL that pathlib or os.path has made into a local path. Pass it as a "
+            f"string: '{match[1]}://{name[match.end() :]}'.{earlier}"
+        )
+    return root
+
+
+def _http_errors() -> collections.Counter[str]:
+    """How often this process has had each status by which a server refuses a request for good."""
+    metrics = tensorstore().experimental_collect_matching_metrics(
+        "/tensorstore/http/response_codes"
+    )
+    counts = {x["code"]: x["value"] for metric in metrics for x in metric["values"]}
+    return collections.Counter(
+        {code: n for code, n in counts.items() if code[0] == "4" and code not in _RETRIED_STATUSES}
+    )
 
 
 def _context() -> Any:

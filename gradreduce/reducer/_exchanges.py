@@ -109,10 +109,11 @@ class Summing:
         A residual keeps what exceeds it. Without one, it applies only where the exact result is
         sure to fit, so that the excess is the compressor's own error and no overflow is hidden.
         """
-        is_narrow = jnp.finfo(rule.dtype).maxexp < jnp.finfo(jnp.float32).maxexp
+        largest = float(jnp.finfo(rule.dtype).max)  # type: ignore[no-untyped-call]
+        is_narrow = largest < 2.0**127  # bfloat16 has the range of float32.
         is_sure_to_fit = grad.dtype == rule.dtype and self.divisor >= self.axis.size
         if is_narrow and (rule.algorithm._has_residual or is_sure_to_fit):
-            return float(jnp.finfo(rule.dtype).max) * self.divisor
+            return largest * self.divisor
         return None
 
     def _sum_rows(self, rule: LeafRule, rows: RowTensor) -> Exchange[Any]:

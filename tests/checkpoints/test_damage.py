@@ -12,7 +12,7 @@ from checkpoints import runs
 from replicas import assert_same_bits, normal, several_devices
 
 import gradreduce as gr
-from gradreduce.checkpoint import _stored
+from gradreduce.checkpoint import _stored, _version_2
 
 RELEASED = Path(__file__).with_name("release_0_1")
 
@@ -116,10 +116,27 @@ def test_keep_does_not_count_a_checkpoint_that_lost_a_file(tmp_path):
     assert sorted(x.name for x in tmp_path.iterdir()) == ["3", "4"]
 
 
+@pytest.mark.parametrize("bit", range(8))
+@pytest.mark.parametrize("version", [1, 2])
+def test_a_flipped_bit_in_the_version_is_damage(version, bit, tmp_path):
+    save(tmp_path, 1, 4)
+    if version == 1:
+        shutil.rmtree(tmp_path / "4")
+        shutil.copytree(RELEASED / "weighted" / "3", tmp_path / "4")
+    manifest = tmp_path / "4" / "manifest" / "metadata"
+    data = bytearray(manifest.read_bytes())
+    data[data.index(b'"version": %d' % version) + 11] ^= 1 << bit
+    manifest.write_bytes(data)
+    with pytest.warns(RuntimeWarning, match="Checkpoint 4 is damaged, so 1 is used") as heard:
+        assert gr.latest_checkpoint(tmp_path) == 1
+    assert len(heard) == 1
+
+
 def test_a_newer_format_is_neither_skipped_nor_deleted(tmp_path):
     save(tmp_path, 1, 2)
     manifest = tmp_path / "2" / "manifest" / "metadata"
-    manifest.write_text(json.dumps({**json.loads(manifest.read_text()), "version": 3}))
+    newer = {**json.loads(manifest.read_text()), "version": 3}
+    manifest.write_text(json.dumps(newer | {"checksum": _version_2.checksum_of(newer)}))
     for call in (gr.latest_checkpoint, gr.restore_params, lambda x: save(x, 2, overwrite=True)):
         with pytest.raises(ValueError, match="Upgrade gradreduce"):
             call(tmp_path)

@@ -158,6 +158,44 @@ def test_a_model_that_grew_is_not_taken_for_a_resize(tmp_path):
         gr.restore_checkpoint(tmp_path, {"table": jnp.zeros((6, 3)), "bias": jnp.zeros(4)})
 
 
+def constant_model(rows):
+    return {"w": jnp.ones((rows, 6)), "b": jnp.zeros(rows)}
+
+
+def test_a_leading_axis_that_all_leaves_share_by_chance_is_not_resized(tmp_path):
+    gr.save_checkpoint(tmp_path, constant_model(8), 1)
+    assert_same_bits(gr.restore_checkpoint(tmp_path, constant_model(8)), constant_model(8))
+    for like in (constant_model(12), constant_model(4), {"w": jnp.ones(6), "b": jnp.zeros(())}):
+        with pytest.raises(ValueError, match=r"state\['b'\] is float32\[8\] in the checkpoint"):
+            gr.restore_checkpoint(tmp_path, like)
+    replicated = gr.replicate({"w": jnp.zeros(6), "b": jnp.ones(())}, devices(3))
+    assert_same_bits(gr.restore_checkpoint(tmp_path, replicated), constant_model(3))
+
+
+def test_rows_that_share_a_device_are_not_replicas(tmp_path):
+    gr.save_checkpoint(tmp_path, put(constant_model(8), mesh_of(8, 1), "data"), 1)
+    with pytest.raises(ValueError, match=r"float32\[8\] in the checkpoint and float32\[12\]"):
+        gr.restore_checkpoint(tmp_path, put(constant_model(12), mesh_of(4, 1), "data"))
+
+
+def test_the_caller_can_declare_what_the_leading_axis_is(tmp_path):
+    params = {"w": np.ones((8, 4), np.float32)}
+    sharded = {"params": put(params, mesh_of(8, 1), "data")}
+    gr.save_checkpoint(tmp_path, sharded, 1)
+    gr.save_checkpoint(tmp_path, sharded, 2, replica_axis=False)
+    gr.save_checkpoint(tmp_path, {"params": params}, 3, replica_axis=True)
+    shapes = [gr.restore_params(tmp_path, step)["w"].shape for step in (1, 2, 3)]
+    assert shapes == [(4,), (8, 4), (4,)]
+    for like in (sharded["params"], params):
+        assert_same_bits(gr.restore_params(tmp_path, 1, like=like), params)
+    fewer = gr.replicate({"params": {"w": jnp.zeros(4)}}, devices(2))
+    assert gr.restore_checkpoint(tmp_path, fewer, 3)["params"]["w"].tolist() == [[1] * 4] * 2
+    with pytest.raises(ValueError, match=r"float32\[8, 4\] in the checkpoint"):
+        gr.restore_checkpoint(tmp_path, fewer, 2)
+    with pytest.raises(ValueError, match=r"state\['count'\] has shape \(\)"):
+        gr.save_checkpoint(tmp_path, sharded | {"count": jnp.int32(0)}, 4, replica_axis=True)
+
+
 def test_every_kind_of_leaf_keeps_its_bits(tmp_path):
     def state(seed):
         values = normal(seed, 6) * 5
