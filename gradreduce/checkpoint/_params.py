@@ -62,7 +62,13 @@ def params_like(stored: Stored, like: Any) -> Any:
     ]
     if not any(fitting) and (error := _misfit(stored, _only(named or sorted(others)), like)):
         raise error
-    sources = _under(stored, _only(fitting[0] or fitting[1]))
+    chosen = _only(fitting[0] or fitting[1])
+    # If parameters nearer the root differ only in dtype, what fits is their optimizer's state.
+    for prefix in sorted(x for x in others if _depth(x) < _depth(chosen)):
+        is_alike = _misfit(stored, prefix, like, checks_dtype=False) is None
+        if is_alike and (error := _misfit(stored, prefix, like)):
+            raise error
+    sources = _under(stored, chosen)
 
     def rebuilt(keys: Any, value: Any) -> Any:
         source, leaf = sources.get(jax.tree_util.keystr(keys)), Leaf(value)
@@ -77,7 +83,7 @@ def params_like(stored: Stored, like: Any) -> Any:
     return jax.tree.map_with_path(rebuilt, like)
 
 
-def _misfit(stored: Stored, prefix: str, like: Any) -> ValueError | None:
+def _misfit(stored: Stored, prefix: str, like: Any, checks_dtype: bool = True) -> ValueError | None:
     sources, values = _under(stored, prefix), paths_of(like)
     for path in [*values, *sources]:
         entry = stored.entries[sources[path]] if path in sources else None
@@ -88,8 +94,12 @@ def _misfit(stored: Stored, prefix: str, like: Any) -> ValueError | None:
         if not (is_array or leaf.is_number):
             return mismatch(f"params{path}", entry, None)
         shapes = (entry.shape, (entry.replicas, *entry.shape)) if entry else ()
-        if not (entry and has_dtype(entry, leaf) and leaf.shape in shapes):
-            return mismatch(f"params{path}", entry and entry._replace(replicas=None), leaf)
+        if not (entry and (has_dtype(entry, leaf) or not checks_dtype) and leaf.shape in shapes):
+            if entry:  # It is shown with as many axes as the leaf given has.
+                has_axis = entry.replicas is not None and len(leaf.shape) > len(entry.shape)
+                shape = (entry.replicas or 0, *entry.shape) if has_axis else entry.shape
+                entry = entry._replace(shape=shape, replicas=None)
+            return mismatch(f"params{path}", entry, leaf)
     return None
 
 
@@ -99,8 +109,8 @@ def _named_prefixes(stored: Stored) -> list[str]:
 
 def _only(prefixes: list[str]) -> str:
     """The one nearest the root. Those further in are an optimizer's, shaped like the parameters."""
-    depths = {prefix: len(re.findall(r"[.\[]", prefix)) for prefix in prefixes}
-    nearest = [prefix for prefix in prefixes if depths[prefix] == min(depths.values())]
+    least = min(map(_depth, prefixes), default=0)
+    nearest = [prefix for prefix in prefixes if _depth(prefix) == least]
     if len(nearest) != 1:
         found = " and ".join(f"state{prefix}" for prefix in nearest) or "no field named params"
         raise ValueError(
@@ -108,6 +118,10 @@ def _only(prefixes: list[str]) -> str:
             f"shaped as only they are, or save them under the key 'params'."
         )
     return nearest[0]
+
+
+def _depth(prefix: str) -> int:
+    return len(re.findall(r"[.\[]", prefix))
 
 
 def _under(stored: Stored, prefix: str) -> dict[str, str]:

@@ -126,3 +126,13 @@ def test_a_callable_is_refused_if_its_arrays_would_be_lost(holding, tmp_path):
     gr.save_checkpoint(tmp_path, {"model": functions, "params": 1.0}, 1)
     restored = gr.restore_checkpoint(tmp_path, {"model": functions, "params": 0.0})
     assert restored == {"model": functions, "params": 1.0}
+
+
+@pytest.mark.parametrize("is_named", [True, False])
+def test_momentum_is_not_taken_for_parameters_of_another_dtype(is_named, tmp_path):
+    params, like = {"w": jnp.ones(3, jnp.bfloat16)}, {"w": jnp.zeros(3)}
+    momentum = optax.sgd(1, 0.9, accumulator_dtype=jnp.float32).init(params)
+    state = {"params": params, "optimizer": momentum} if is_named else (params, momentum)
+    gr.save_checkpoint(tmp_path, state, 1)
+    with pytest.raises(ValueError, match=r"bfloat16\[3\] in the checkpoint and float32\[3\]"):
+        gr.restore_params(tmp_path, like=like)
