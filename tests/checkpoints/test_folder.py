@@ -66,7 +66,8 @@ THEIRS = {
 def test_only_what_we_wrote_is_counted_or_deleted(tmp_path):
     put(tmp_path, THEIRS)
     (tmp_path / "4").mkdir()
-    assert gr.latest_checkpoint(tmp_path) is None
+    with pytest.warns(RuntimeWarning, match="saved by Orbax"):
+        assert gr.latest_checkpoint(tmp_path) is None
     for step in range(4):
         with pytest.raises(FileExistsError, match="left alone"):
             save(tmp_path, step, overwrite=True)

@@ -81,8 +81,9 @@ def test_any_replicated_tree_can_be_saved(tmp_path, monkeypatch):
         gr.restore_checkpoint("run", state, step=1)
     with pytest.raises(FileExistsError, match="already holds checkpoint 10"):
         gr.save_checkpoint("run", state, 10)
+    on_two = gr.replicate(jax.tree.map(lambda x: x[0], state), jax.devices()[:2])
     with pytest.raises(ValueError, match="cannot be merged"):
-        gr.restore_checkpoint("run", jax.tree.map(lambda x: x[:2], state))
+        gr.restore_checkpoint("run", on_two)
     with pytest.raises(ValueError, match=r"state\['new'\] is missing in the checkpoint"):
         gr.restore_checkpoint("run", {**state, "new": np.ones(8, np.float32)})
     with pytest.raises(ValueError, match=r"gr\.replicate"):
