@@ -88,7 +88,8 @@ def _write(
 ) -> dict[str, Any]:
     """Has each rank write its blocks into the folder `arrays`, and returns the manifest."""
     try:
-        ranks.see_alike(folder.name, lambda: folder.has_begun(step, arrays))
+        if not ranks.see_alike(folder.name, lambda: folder.has_begun(step, arrays)):
+            raise folder.storage.other_writer()
         entries = saving.entries(ranks.gather(saving.digests))
         pieces = ranks.gather(
             lambda: _version_2.write_pieces(

@@ -3,16 +3,17 @@
 A checkpoint exists once its manifest does, and that is written last. Nothing is renamed, so the
 same steps are safe on a disk and in a bucket.
 
-Where no lock keeps two jobs apart, the later save stops the earlier one. Each save starts by
-writing a claim. A save deletes the others' claims and then looks for their manifests, while it
-writes its own manifest and then looks for its claim. So it never deletes the arrays of a save
-that goes on to succeed.
+Buckets and some network file systems have no lock to keep two jobs apart, so there the later save
+stops the earlier one. Every save first writes a small file, its claim, and deletes the claims of
+any other saves under way. A save checks its claim just before and just after it writes its
+manifest, and deletes older checkpoints only if the claim was there both times.
 """
 
 import contextlib
 import json
 import re
 import warnings
+from collections.abc import Iterator
 from typing import Any
 
 from gradreduce.checkpoint import _disk, _version_1, _version_2
@@ -25,6 +26,12 @@ _MANIFEST = "manifest/metadata"
 _MARK = "commit_success.txt"
 _CLAIM = "begun"
 _NUMBER = re.compile("0|[1-9][0-9]*")
+# The files by which Orbax's checkpoints are known, new and old, and those of Flax before Orbax.
+_FOREIGN_FILES = (
+    *("*/" * depth + x for depth in range(3) for x in (_version_1.ORBAX_RECORD, "_METADATA")),
+    "checkpoint_[0-9]*",
+)
+_UP_TO_A_NUMBER = re.compile(r".*?([0-9]+)(?=/|$)")
 
 # By directory, the highest number that this process has found or saved there.
 _highest_seen: dict[str, int] = {}
@@ -39,7 +46,7 @@ class Folder:
         self.storage = Storage(directory)
         self.name = self.storage.name
         self._place = str(self.storage.root or self.name.rstrip("/"))
-        self._at_begin: dict[int, list[str]] = {}
+        self._at_begin: tuple[dict[int, list[str]], set[int]] = {}, set()  # a survey
 
     def steps(self) -> list[int]:
         """The numbers of our saves that ended, in order. They may have been damaged since."""
@@ -49,16 +56,21 @@ class Folder:
 
     def overlooked(self, latest: int | None) -> str | None:
         """Describes what the directory holds that the user may expect to resume from instead."""
-        if latest is None and "" in self.storage.folders_with(_MANIFEST):
+        found = self.storage.glob(_MANIFEST, *_FOREIGN_FILES)
+        if latest is None and _MANIFEST in found:
             return f"{self.name} is one checkpoint. Pass the directory that holds it."
-        for name in sorted(self.storage.folders_with(_version_1.ORBAX_RECORD), reverse=True):
-            numbers = [int(x) for x in re.findall("[0-9]+", name)[:1] if "-tmp" not in name]
-            is_later = latest is None or any(number > latest for number in numbers)
-            if is_later and name not in map(str, self.steps()):
+        ours = {_MANIFEST.partition("/")[0], *map(str, self.steps())}
+        for key in sorted(found, reverse=True):
+            if key.partition("/")[0] in ours or "checkpoint-tmp" in key:
+                continue
+            numbered = _UP_TO_A_NUMBER.match(key)
+            if latest is None or (numbered and int(numbered[1]) > latest):
+                name = numbered[0] if numbered else key.rpartition("/")[0]
                 return (
-                    f"{self.storage.path(name)} was saved by Orbax, and gradreduce does not resume "
-                    f"from it. To bring that run over, restore it with Orbax, pass the result to "
-                    f"step.init(params, opt_state=opt_state), and save that in a new directory."
+                    f"{self.storage.path(name)} was saved by Orbax or Flax, and gradreduce does "
+                    f"not resume from it. To bring that run over, restore it as before, pass the "
+                    f"result to step.init(params, opt_state=opt_state), and save that in a new "
+                    f"directory."
                 )
         return None
 
@@ -94,8 +106,8 @@ class Folder:
         arrays = _version_2.new_folder()
         self.storage.write(f"{step}/{arrays}{_CLAIM}", b"")
         try:
-            self._at_begin, links = self._clear_other_saves(f"{step}/{arrays}")
-            self._refuse_older(step, overwrite, self._at_begin, links)
+            self._at_begin = self._stop_other_saves(f"{step}/{arrays}")
+            self._refuse_older(step, overwrite, *self._at_begin)
         except Exception:
             self.abandon(step, arrays)
             raise
@@ -112,29 +124,32 @@ class Folder:
     def commit(self, step: int, manifest: dict[str, Any]) -> None:
         key, arrays = f"{step}/{_MANIFEST}", manifest["arrays"]
         generation = self.storage.generation(key)
-        if is_claimed := self.has_begun(step, arrays):
+        with self._while_claimed(step, arrays):
             _version_2.Version2(self.storage, step, manifest).verify_lengths()
-        if not (
-            is_claimed and self.storage.replace(key, json.dumps(manifest).encode(), generation)
-        ):
+        if not self.storage.replace(key, json.dumps(manifest).encode(), generation):
             self.abandon(step, arrays)
             raise self.storage.other_writer()
-        if not self.has_begun(step, arrays):
-            raise self.storage.other_writer()
+        with self._while_claimed(step, arrays):
+            self.open(step)
         self.storage.write(f"{step}/{_MARK}", b"")
-        self.open(step)
+
+    @contextlib.contextmanager
+    def _while_claimed(self, step: int, arrays: str) -> Iterator[None]:
+        """Ends by checking the claim. If that is gone, any damage was the other job's doing."""
+        try:
+            yield
+        finally:
+            if not self.has_begun(step, arrays):
+                raise self.storage.other_writer() from None
 
     def prune(self, step: int, keep: int | None, overwrite: bool) -> None:
         """Deletes what checkpoint `step` replaces, and all but `keep` whole ones up to it."""
-        files, links = self._survey()
-        for name in self._unused(step, self._at_begin.get(step, []), is_finished=True):
-            self.storage.delete(f"{step}/{name}")
-        # What has changed since this save began is another job's, and newer.
-        steps = [
-            number
-            for number in self._finished(files)
-            if number not in links and {*files[number]} <= {*self._at_begin.get(number, [])}
-        ]
+        # Whatever has appeared since this save began is another job's, and newer.
+        files, links = self._at_begin
+        steps = [number for number in self._finished(files) if number not in links]
+        for number in steps:
+            for name in self._unused(number, files[number], is_finished=True):
+                self.storage.delete(f"{number}/{name}")
         # In this order, the latest is the old one or the new one wherever a kill falls.
         for later in [number for number in steps if number > step and overwrite]:
             self._delete(later, files[later])
@@ -175,25 +190,31 @@ class Folder:
                 stacklevel=2,
             )
 
-    def _clear_other_saves(self, own: str) -> tuple[dict[int, list[str]], set[int]]:
-        """Deletes the saves that have not ended, other than `own`. Returns a new survey."""
+    def _stop_other_saves(self, own: str) -> tuple[dict[int, list[str]], set[int]]:
+        """Deletes the claims of the saves that have not ended, but `own`. Returns a new survey.
 
-        def unused(files: dict[int, list[str]], links: set[int]) -> list[str]:
+        Their arrays go too, unless such a save could still replace a checkpoint's manifest with
+        one that points to them. `prune` deletes those, once there is a newer checkpoint.
+        """
+
+        def unused(files: dict[int, list[str]], links: set[int]) -> dict[str, bool]:
+            """For each folder of arrays, whether it lies in a finished checkpoint."""
             finished = self._finished(files)
-            return [
-                f"{number}/{name}"
+            return {
+                f"{number}/{name}": number in finished
                 for number in files.keys() - links
                 for name in self._unused(number, files[number], number in finished)
                 if f"{number}/{name}" != own
-            ]
+            }
 
         survey = self._survey()
         if others := unused(*survey):
             for name in filter(_version_2.FILES.search, others):
                 self.storage.delete(name + _CLAIM)
             survey = self._survey()
-            for name in [name for name in unused(*survey) if name in others]:
-                self.storage.delete(name)
+            for name, is_in_checkpoint in unused(*survey).items():
+                if name in others and not is_in_checkpoint:
+                    self.storage.delete(name)
         for folder in self.storage.root.iterdir() if self.storage.root else ():
             if _NUMBER.fullmatch(folder.name) and not folder.is_symlink():
                 _disk.sweep(folder, (_MANIFEST, _MARK), "arrays/gradreduce-*")
@@ -254,10 +275,17 @@ class Folder:
         return []
 
     def _delete(self, step: int, keys: list[str]) -> None:
-        """Leaves any file that someone else put in the folder."""
-        ours = [*_named(_version_2.FILES, keys), *_named(_version_1.FILES, keys)]
-        for name in (_MARK, _MANIFEST, *ours):
-            self.storage.delete(f"{step}/{name}")
+        """Leaves any file that someone else put in the folder, and a newer save of that number."""
+        manifest = f"{step}/{_MANIFEST}"
+        generation = self.storage.generation(manifest)
+        attempts = _named(_version_2.FILES, keys)
+        if {*_named(_version_2.FILES, self.storage.keys_in(str(step)))} - {*attempts}:
+            return
+        self.storage.delete(f"{step}/{_MARK}")
+        if self.storage.replace(manifest, None, generation):
+            self.storage.remove_empty_folders(manifest)
+            for name in (*attempts, *_named(_version_1.FILES, keys)):
+                self.storage.delete(f"{step}/{name}")
 
 
 def _has_altered_digit(manifest: dict[str, Any]) -> bool:

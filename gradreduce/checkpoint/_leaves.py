@@ -110,7 +110,8 @@ def with_one_leading_axis(leaves: dict[str, Leaf]) -> dict[str, Leaf]:
 def looks_mapped(leaves: dict[str, Leaf]) -> bool | None:
     """Whether the arrays that declare nothing lie a row on each device, as under pmap.
 
-    Off a mesh, they follow any state beside them that declares a replica axis. Else it is None.
+    Arrays that are not on a mesh show nothing. Beside a state that declares a replica axis they are
+    taken to have one too, and otherwise the answer is None.
     """
     signs = {
         any(x.sharding.spec[:1]) and x.sharding.shard_shape(x.shape)[0] == 1

@@ -63,8 +63,9 @@ def params_like(stored: Stored, like: Any) -> Any:
     if not any(fitting) and (error := _misfit(stored, _only(named or sorted(others)), like)):
         raise error
     chosen = _only(fitting[0] or fitting[1])
-    # If parameters nearer the root differ only in dtype, what fits is their optimizer's state.
-    for prefix in sorted(x for x in others if _depth(x) < _depth(chosen)):
+    # Parameters that differ from `like` only in dtype may have an optimizer's state that fits it.
+    likelier = [x for x in sorted(others) if x in named or _depth(x) < _depth(chosen)]
+    for prefix in [] if fitting[0] else likelier:
         is_alike = _misfit(stored, prefix, like, checks_dtype=False) is None
         if is_alike and (error := _misfit(stored, prefix, like)):
             raise error
@@ -77,7 +78,7 @@ def params_like(stored: Stored, like: Any) -> Any:
         entry, fill = stored.entries[source], functools.partial(stored.read, source)
         if len(leaf.shape) < len(entry.stored_shape):  # Each replica has its own.
             return _on_host(stored, source)
-        # A longer shape shows that the axis whose equal rows were stored once is the model's.
+        # If `like` has an axis more, the save took that for a replica axis and kept one row.
         return built(leaf, entry, fill, copies_rows=leaf.shape != entry.stored_shape)
 
     return jax.tree.map_with_path(rebuilt, like)
@@ -85,6 +86,8 @@ def params_like(stored: Stored, like: Any) -> Any:
 
 def _misfit(stored: Stored, prefix: str, like: Any, checks_dtype: bool = True) -> ValueError | None:
     sources, values = _under(stored, prefix), paths_of(like)
+    # A TrainState declares its replica axis, so that cannot have been one of the model's.
+    is_declared = f"{prefix.removesuffix('.params')}.opt_state.reducer.windows" in stored.entries
     for path in [*values, *sources]:
         entry = stored.entries[sources[path]] if path in sources else None
         leaf = Leaf(values.get(path))
@@ -93,6 +96,8 @@ def _misfit(stored: Stored, prefix: str, like: Any, checks_dtype: bool = True) -
             continue  # A setting or a function, which `like` supplies.
         if not (is_array or leaf.is_number):
             return mismatch(f"params{path}", entry, None)
+        if entry and is_declared and not entry.per_replica:
+            entry = entry._replace(replicas=None)
         shapes = (entry.shape, (entry.replicas, *entry.shape)) if entry else ()
         if not (entry and (has_dtype(entry, leaf) or not checks_dtype) and leaf.shape in shapes):
             if entry:  # It is shown with as many axes as the leaf given has.

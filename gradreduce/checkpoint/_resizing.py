@@ -136,8 +136,8 @@ def check_undeclared_axes(stored: Stored, leaves: dict[str, Leaf]) -> None:
             raise ValueError(
                 f"state{path} is {entry.dtype}{[entry.replicas, *entry.shape]} in the checkpoint "
                 f"and {leaf.dtype}{list(leaf.shape)} in the state given. Pass a state of the "
-                f"saved shapes. If the leading axis holds replicas, which can be resized only "
-                f"where they are equal, build the state with gr.replicate."
+                f"saved shapes. If the leading axis holds replicas, build the state with "
+                f"gr.replicate. Replicas that differ cannot be merged."
             )
 
 

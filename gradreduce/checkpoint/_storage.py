@@ -5,9 +5,10 @@ import contextlib
 import itertools
 import os
 import re
+import sys
 import urllib.parse
 from collections.abc import Iterable, Iterator
-from pathlib import Path
+from pathlib import Path, PurePosixPath
 from typing import Any, TypeVar
 
 from gradreduce.checkpoint import _disk
@@ -20,16 +21,36 @@ Directory = str | os.PathLike[str]
 _UNREACHABLE = re.compile(
     "PERMISSION_DENIED|UNAUTHENTICATED|UNAVAILABLE|DEADLINE_EXCEEDED|RESOURCE_EXHAUSTED|ABORTED"
 )
+# On a disk, a write fails like this if another job's save has cleared its temporary file or folder.
+_SWEPT_AWAY = re.compile("NOT_FOUND: Failed to (rename|create|open)")
 # pathlib and os.path turn "gs://bucket" into "gs:/bucket", perhaps after the working directory.
-_MANGLED_URL = re.compile(r"(^[a-z][a-z0-9+]+|(?<=/)(gs|s3)):/")
+_MANGLED_URL = re.compile(
+    r"(^[a-z][a-z0-9+]+|(?<=/)(gs|gcs|s3a?|az|abfss?|hdfs|https?|file)):/", re.IGNORECASE
+)
 _RETRIED_STATUSES = "408", "429"
 
-_first_user: int | None = None  # the process that started TensorStore's threads
+_had_threads_at_fork = _is_unsafe_fork = False
+
+
+def _before_fork() -> None:
+    """TensorStore aborts in a child if it had started threads, whether for us or for Orbax."""
+    global _had_threads_at_fork
+    if not _had_threads_at_fork and (module := sys.modules.get("tensorstore")):
+        started = module.experimental_collect_matching_metrics("/tensorstore/thread_pool/started")
+        _had_threads_at_fork = bool(started)
+
+
+def _in_child() -> None:
+    global _is_unsafe_fork
+    _is_unsafe_fork = _had_threads_at_fork
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(before=_before_fork, after_in_child=_in_child)
 
 
 def tensorstore() -> Any:
-    global _first_user
-    if _first_user not in (None, os.getpid()):
+    if _is_unsafe_fork:
         raise RuntimeError(
             "This process was forked from one that has used checkpoints, and TensorStore would "
             "abort in it. Start it with multiprocessing.get_context('spawn'), or read the "
@@ -42,7 +63,6 @@ def tensorstore() -> Any:
             "Checkpoints need TensorStore: pip install tensorstore, or this package's "
             "'checkpoint' extra."
         ) from error
-    _first_user = os.getpid()
     return tensorstore
 
 
@@ -104,13 +124,16 @@ class Storage:
             f"your credentials may list its objects."
         )
 
-    def folders_with(self, name: str) -> list[str]:
-        """The folders that hold a file of this name: "" for the directory, and those within it."""
-        if self.root is not None:
-            folders = ["", *(x.name for x in self.root.glob("*/"))]
-            return [x for x in folders if os.path.exists(self.root / x / name)]
-        found = (re.fullmatch(f"(?:([^/]*)/)?{re.escape(name)}", key) for key in self.keys())
-        return [match[1] or "" for match in found if match]
+    def glob(self, *patterns: str) -> list[str]:
+        """The files that match any of the shell patterns."""
+        if (root := self.root) is not None:
+            found = (path for pattern in patterns for path in root.glob(pattern))
+            return [path.relative_to(root).as_posix() for path in found if os.path.isfile(path)]
+        return [
+            key
+            for key in self.keys()
+            if any(PurePosixPath("/", key).match(f"/{x}") for x in patterns)
+        ]
 
     def keys_in(self, folder: str) -> list[str]:
         """The files in `folder`, named from there. Unlike `keys`, it follows a link."""
@@ -134,7 +157,7 @@ class Storage:
     def write(self, key: str, data: bytes) -> None:
         self.wait(self.start_writing(key, data))
 
-    def start_writing(self, key: str, data: bytes, generation: bytes | None = None) -> Any:
+    def start_writing(self, key: str, data: bytes | None, generation: bytes | None = None) -> Any:
         return self.kvstore.write(key, data, if_equal=generation)
 
     def generation(self, key: str) -> bytes:
@@ -142,8 +165,8 @@ class Storage:
         found: bytes = self.wait(self.start_reading(key)).stamp.generation
         return found
 
-    def replace(self, key: str, data: bytes, generation: bytes) -> bool:
-        """Writes the file only if it still has that generation, and tells whether it did."""
+    def replace(self, key: str, data: bytes | None, generation: bytes) -> bool:
+        """Writes or deletes the file if it still has that generation, and tells whether it did."""
         return bool(self.wait(self.start_writing(key, data, generation)).generation)
 
     def delete(self, key: str) -> None:
@@ -152,6 +175,10 @@ class Storage:
             self.wait((self.kvstore / key).delete_range(tensorstore().KvStore.KeyRange()))
         else:
             self.wait(self.kvstore.write(key, None))
+        self.remove_empty_folders(key)
+
+    def remove_empty_folders(self, key: str) -> None:
+        """Removes those on the way to `key`."""
         while self.root is not None and (key := os.path.dirname(key)):
             with contextlib.suppress(OSError):
                 os.rmdir(f"{self.root}/{key}")
@@ -160,6 +187,8 @@ class Storage:
         try:
             return future.result()
         except ValueError as error:
+            if _SWEPT_AWAY.match(str(error)):
+                raise self.other_writer() from error
             raise self._unusable(reason(error)) from error
 
     def _unusable(self, cause: str | None) -> OSError:
@@ -192,9 +221,10 @@ def _local_root(name: str) -> Path | None:
     root = Path(os.path.abspath(os.path.expanduser(name)))
     if match := _MANGLED_URL.search(name):
         earlier = f" What is in the local folder opens as {root.as_uri()!r}." * root.exists()
+        slashes = "///" if match[1].lower() == "file" else "//"
         raise ValueError(
             f"{name!r} is a URL that pathlib or os.path has made into a local path. Pass it as a "
-            f"string: '{match[1]}://{name[match.end() :]}'.{earlier}"
+            f"string: '{match[1]}:{slashes}{name[match.end() :]}'.{earlier}"
         )
     return root
 

@@ -128,11 +128,28 @@ def test_a_callable_is_refused_if_its_arrays_would_be_lost(holding, tmp_path):
     assert restored == {"model": functions, "params": 1.0}
 
 
-@pytest.mark.parametrize("is_named", [True, False])
-def test_momentum_is_not_taken_for_parameters_of_another_dtype(is_named, tmp_path):
+@pytest.mark.parametrize("kind", ["named", "flat", "tuple"])
+def test_momentum_is_not_taken_for_parameters_of_another_dtype(kind, tmp_path):
     params, like = {"w": jnp.ones(3, jnp.bfloat16)}, {"w": jnp.zeros(3)}
     momentum = optax.sgd(1, 0.9, accumulator_dtype=jnp.float32).init(params)
-    state = {"params": params, "optimizer": momentum} if is_named else (params, momentum)
-    gr.save_checkpoint(tmp_path, state, 1)
+    states = {
+        "named": {"params": params, "optimizer": momentum},
+        "flat": {"params": params, "momentum": like},
+        "tuple": (params, momentum),
+    }
+    gr.save_checkpoint(tmp_path, states[kind], 1)
     with pytest.raises(ValueError, match=r"bfloat16\[3\] in the checkpoint and float32\[3\]"):
         gr.restore_params(tmp_path, like=like)
+
+
+def test_parameters_that_are_named_and_fit_come_before_an_average_nearer_the_root(tmp_path):
+    state = {"model": {"params": {"w": jnp.ones(3)}}, "ema": {"w": jnp.zeros(3, jnp.bfloat16)}}
+    gr.save_checkpoint(tmp_path, state, 1)
+    assert gr.restore_params(tmp_path, like={"w": jnp.zeros(3)})["w"].tolist() == [1, 1, 1]
+
+
+def test_a_steps_parameters_are_not_repeated_to_fit_a_longer_shape(tmp_path):
+    step = gr.TrainStep(lambda params, x: params["w"].sum(), optax.sgd(1))
+    gr.save_checkpoint(tmp_path, step.init({"w": jnp.ones(3)}), 1)
+    with pytest.raises(ValueError, match=r"float32\[3\] in the checkpoint and float32\[8, 3\]"):
+        gr.restore_params(tmp_path, like={"w": jnp.zeros((8, 3))})

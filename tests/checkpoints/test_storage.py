@@ -1,5 +1,6 @@
 """A directory that is not what it seems, refuses, lags behind, or has another writer."""
 
+import concurrent.futures
 import contextlib
 import itertools
 import os
@@ -60,6 +61,36 @@ def test_an_orbax_run_is_pointed_out(options, within, tmp_path, bucket):
     assert gr.latest_checkpoint(tmp_path) == 11
 
 
+@pytest.mark.parametrize(
+    ("file", "named"),
+    [
+        ("checkpoint_10", "checkpoint_10"),
+        ("checkpoint_10/_METADATA", "checkpoint_10"),
+        ("10/default/_METADATA", "10"),
+        ("checkpoints/10/_CHECKPOINT_METADATA", "checkpoints/10"),
+        ("gpt2_10/_CHECKPOINT_METADATA", "gpt2_10"),
+    ],
+)
+def test_so_are_the_other_layouts_of_orbax_and_flax(file, named, tmp_path, bucket):
+    (tmp_path / file).parent.mkdir(parents=True, exist_ok=True)
+    (tmp_path / file).touch()
+    bucket.files[f"run/{file}"] = b""
+    for folder in (tmp_path, URL):
+        for latest in (None, 5):
+            with pytest.warns(RuntimeWarning, match=f"{folder}/{named} was saved by Orbax or Flax"):
+                assert gr.latest_checkpoint(folder) == latest
+            save(folder, 11 if latest else 5)
+        assert gr.latest_checkpoint(folder) == 11
+
+
+def test_a_base_model_or_an_unfinished_save_of_orbax_is_not_a_later_run(tmp_path):
+    for name, latest in (("10.orbax-checkpoint-tmp-0", None), ("llama-70b", 5)):
+        (tmp_path / name).mkdir()
+        (tmp_path / name / "_CHECKPOINT_METADATA").touch()
+        assert gr.latest_checkpoint(tmp_path) == latest
+        save(tmp_path, 5, overwrite=True)
+
+
 def test_one_checkpoints_own_folder_is_not_an_empty_directory(tmp_path):
     save(tmp_path, 7)
     with pytest.warns(RuntimeWarning, match="is one checkpoint. Pass the directory that holds it"):
@@ -69,7 +100,7 @@ def test_one_checkpoints_own_folder_is_not_an_empty_directory(tmp_path):
 @pytest.mark.parametrize(
     "mangled", [pathlib.Path, os.path.normpath, os.path.abspath, lambda x: pathlib.Path("out", x)]
 )
-@pytest.mark.parametrize("url", [URL, "s3://bucket"])
+@pytest.mark.parametrize("url", [URL, "s3://bucket", "S3://b", "az://b/run", "file:///run"])
 def test_a_url_that_became_a_path_is_refused(url, mangled, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     for call in (lambda x: save(x, 1), gr.latest_checkpoint, gr.restore_params):
@@ -138,15 +169,22 @@ def in_a_child():
     assert os.wait()[1] == 0
 import tensorstore
 in_a_child()
-gr.latest_checkpoint(sys.argv[1])
+exec(sys.argv[2])
 in_a_child()
 """
 
 
 @pytest.mark.slow
-def test_a_forked_process_is_told_to_spawn_once_its_parent_has_used_a_checkpoint(tmp_path):
+@pytest.mark.parametrize(
+    "use",
+    [
+        "gr.latest_checkpoint(sys.argv[1])",
+        "tensorstore.KvStore.open(f'file://{sys.argv[1]}/').result().list().result()",
+    ],
+)
+def test_a_forked_process_is_told_to_spawn_once_its_parent_has_used_tensorstore(use, tmp_path):
     save(tmp_path, 3)
-    command = [sys.executable, "-c", FORKS, tmp_path]
+    command = [sys.executable, "-c", FORKS, tmp_path, use]
     first, second = subprocess.check_output(command, text=True, timeout=120).splitlines()
     assert first == "3.0" and "get_context('spawn')" in second
 
@@ -202,13 +240,15 @@ def test_a_second_writer_on_a_disk_is_refused(tmp_path, monkeypatch):
     assert has_run and gr.restore_params(tmp_path) == 2
 
 
-@pytest.mark.parametrize(("other", "overwrite"), [(2, False), (3, False), (4, False), (4, True)])
+@pytest.mark.parametrize(
+    ("other", "overwrite"), [(2, False), (3, False), (4, False), (4, True), (1, True), (0, True)]
+)
 def test_without_locks_two_writers_never_leave_none(other, overwrite, bucket, monkeypatch):
     """The other job's whole save falls between any two operations of this one's."""
     warnings.simplefilter("ignore")  # The save that was stopped may leave a damaged checkpoint.
 
     def attempt(step, value):
-        with contextlib.suppress(FileExistsError, ValueError):
+        with contextlib.suppress(FileExistsError):
             save(URL, step, value, keep=1, overwrite=overwrite)
             saved.append(value)
 
@@ -221,6 +261,28 @@ def test_without_locks_two_writers_never_leave_none(other, overwrite, bucket, mo
         if not has_run:
             break
     assert at > 10
+
+
+def test_a_writer_that_begins_and_dies_does_not_spoil_the_only_checkpoint(bucket, monkeypatch):
+    warnings.simplefilter("ignore")
+    for at in itertools.count():
+        bucket.files = {}
+        save(URL, 1)
+        with (
+            interrupted(at, lambda: _folder.Folder(URL).begin(4, False), monkeypatch) as has_run,
+            contextlib.suppress(FileExistsError),
+        ):
+            save(URL, 1, -1, overwrite=True)
+        assert gr.restore_params(URL) in (1, -1), at
+        if not has_run:
+            break
+
+
+def test_a_write_whose_temporary_file_was_swept_away_names_the_other_job(tmp_path):
+    failed = concurrent.futures.Future()
+    failed.set_exception(ValueError('NOT_FOUND: Failed to rename fd: 6 "0.0_db.__lock" to: "0.0"'))
+    with pytest.raises(FileExistsError, match="Another job is saving"):
+        _storage.Storage(tmp_path).wait(failed)
 
 
 def test_jobs_that_take_turns_are_warned(tmp_path, monkeypatch):
