@@ -44,6 +44,7 @@ _EXPORTED = ("torchrun", "jax", "jaxjob", "nodes", "kubeflow")
 _STARTERS = ("gradreduce", "mpirun", "srun")
 # Kubernetes numbers the pods of a JobSet, but the manifest must say how many there are.
 _JOBSET_SIZES = ("JAX_NUM_PROCESSES", "JAX_PROCESS_COUNT", "NUM_PROCESSES", "WORLD_SIZE", "NNODES")
+_ADDRESSES = ("JAX_COORDINATOR_ADDRESS", "COORDINATOR_ADDRESS", "MASTER_ADDR")
 _TPU_HOSTS = ("TPU_PROCESS_ADDRESSES", "TPU_WORKER_HOSTNAMES")
 _UNKNOWN_RANK = -1
 # What shows that there are other processes without telling the whole place: each with the value
@@ -58,9 +59,11 @@ _SIGNS_OF_OTHERS = {
 
 def _rank_numbers_a_process() -> bool:
     """Scripts use the name RANK for other things too, such as the rank of a LoRA adapter."""
+    local_rank = os.getenv("LOCAL_RANK") or "-1"  # Which scripts set to mean "not distributed".
     if size := os.getenv("WORLD_SIZE"):
-        return size != "1" or "TORCHELASTIC_RUN_ID" in os.environ
-    return any(map(os.getenv, ("MASTER_ADDR", "LOCAL_RANK")))
+        return size != "1" or "TORCHELASTIC_RUN_ID" in os.environ or local_rank not in ("-1", "0")
+    has_size = any(os.getenv(x, "") not in ("", "1") for x in (*_JOBSET_SIZES, "LOCAL_WORLD_SIZE"))
+    return has_size or local_rank != "-1" or any(map(os.getenv, _ADDRESSES))
 
 
 def launched_place() -> Place | None:
@@ -135,8 +138,7 @@ def _signs_of_others() -> Iterator[str]:
     for name, alone in signs.items():
         if any(int(number) > alone for number in re.findall(r"\d+", os.getenv(name, ""))):
             yield name
-    in_a_set = ("JOBSET_NAME", "JAX_COORDINATOR_ADDRESS", "COORDINATOR_ADDRESS", "MASTER_ADDR")
-    if "JOB_COMPLETION_INDEX" in os.environ and any(map(os.getenv, in_a_set)):
+    if "JOB_COMPLETION_INDEX" in os.environ and any(map(os.getenv, ("JOBSET_NAME", *_ADDRESSES))):
         yield "JOB_COMPLETION_INDEX"
     lists = ("SM_HOSTS", *(_TPU_HOSTS if tpu_hosts() else ()))
     yield from (name for name in lists if "," in os.getenv(name, ""))

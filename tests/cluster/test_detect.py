@@ -104,8 +104,6 @@ def test_torchruns_own_port_is_left_to_it(export):
     "variables",
     [
         {"WORLD_SIZE": 2},
-        {"RANK": 1, "MASTER_ADDR": "n0"},
-        {"RANK": 1, "LOCAL_RANK": 1},
         {"JAX_NUM_PROCESSES": 2},
         {"PMIX_RANK": 1},
         {"PET_NNODES": "1:4", "PET_NODE_RANK": 0},
@@ -126,12 +124,37 @@ def test_a_job_that_cannot_be_joined_is_refused_with_what_to_set(export, variabl
 
 @pytest.mark.parametrize(
     "variables",
-    [{"RANK": 8}, {"RANK": "4,8"}, {"RANK": 8, "WORLD_SIZE": 1}, {"RANK": "all", "WORLD_SIZE": 1}],
+    [
+        {"RANK": 8},
+        {"RANK": "4,8"},
+        {"RANK": 8, "WORLD_SIZE": 1},
+        {"RANK": "all", "WORLD_SIZE": 1},
+        {"RANK": 8, "LOCAL_RANK": -1},
+        {"RANK": 8, "NNODES": 1},
+    ],
 )
 def test_the_rank_of_an_adapter_is_not_that_of_a_process(export, variables):
     export(variables)
     place = find_place(None, None, None)
     assert (place.rank, place.size) == (0, 1)
+
+
+@pytest.mark.parametrize(
+    "sign",
+    [
+        {"MASTER_ADDR": "n0"},
+        {"JAX_COORDINATOR_ADDRESS": "n0:1234"},
+        {"LOCAL_RANK": 0},
+        {"LOCAL_RANK": 1, "WORLD_SIZE": 1},
+        {"NNODES": 2},
+        {"NUM_PROCESSES": 2},
+        {"LOCAL_WORLD_SIZE": 2},
+    ],
+)
+def test_a_rank_beside_any_other_sign_of_a_job_does_not_run_alone(export, sign):
+    export({"RANK": 1, **sign})
+    with pytest.raises(ValueError, match="RANK=1 shows that this is one of several"):
+        find_place(None, None, None)
 
 
 def test_arguments_come_before_the_environment(export):

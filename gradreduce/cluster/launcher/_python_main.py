@@ -8,7 +8,6 @@ import os
 import pkgutil
 import re
 import runpy
-import shutil
 import sys
 import types
 from importlib.machinery import BuiltinImporter, SourceFileLoader, SourcelessFileLoader
@@ -16,6 +15,8 @@ from importlib.machinery import BuiltinImporter, SourceFileLoader, SourcelessFil
 
 def wrapped(command: list[str]) -> list[str]:
     """`command` by way of this file, if it has this Python 3.11 run a script or a module."""
+    import shutil  # Imported by a rank, it would hide a program's own module such as fnmatch.
+
     python = os.path.realpath(shutil.which(command[0]) or command[0])
     if sys.version_info >= (3, 12) or python != os.path.realpath(sys.executable):
         return command
