@@ -10,23 +10,20 @@ from gradreduce.exchange import Exchange, Gather, Max, own_part, together
 
 def sum_compressed(algorithm: Algorithm, leaves: list[Leaf], axis: Axis) -> Exchange[list[Outcome]]:
     """Each leaf's sum over `axis`. Whatever is held back from it goes into the residual."""
-
-    def wanted(leaf: Leaf) -> Array:
-        return leaf.grad + leaf.state["residual"] if algorithm._has_residual else leaf.grad
-
     masked = [i for i, leaf in enumerate(leaves) if algorithm._disturbs_zero_rows(leaf, axis)]
     outcomes: list[Outcome]
     outcomes, *masks = yield from together(
         [
             algorithm._sum_leaves(leaves, axis),
-            *(_used_rows(wanted(leaves[i]), axis) for i in masked),
+            *(_used_rows(leaves[i], algorithm._has_residual, axis) for i in masked),
         ]
     )
     for i, is_used in zip(masked, masks, strict=True):
         is_used = jnp.broadcast_to(is_used, leaves[i].grad.shape)
         total, state, finite = outcomes[i]
         if algorithm._has_residual:
-            state = state | {"residual": jnp.where(is_used, state["residual"], 0)}
+            residual = jnp.where(is_used, state["residual"], leaves[i].state["residual"])
+            state = state | {"residual": residual}
         total = jnp.where(own_part(is_used, leaves[i].split, axis), total, 0)
         outcomes[i] = Outcome(total, state, finite)
     return [
@@ -35,9 +32,15 @@ def sum_compressed(algorithm: Algorithm, leaves: list[Leaf], axis: Axis) -> Exch
     ]
 
 
-def _used_rows(x: Array, axis: Axis) -> Exchange[Array]:
-    """Whether each row along the last axis holds anything but zeros on any replica."""
-    own = (x != 0).any(-1, keepdims=True)
+def _used_rows(leaf: Leaf, has_residual: bool, axis: Axis) -> Exchange[Array]:
+    """Whether each row along the last axis has a gradient on any replica.
+
+    A residual waits for its row's next gradient, since the noise of the rows in use would keep it
+    from ever running out. Where no row is in use there is no such noise, so it is sent.
+    """
+    own = (leaf.grad != 0).any(-1, keepdims=True)
+    if has_residual:
+        own |= ~own.any() & (leaf.state["residual"] != 0).any(-1, keepdims=True)
     # No collective takes a bitwise OR, so it is bits from every replica or one maximum of bytes.
     if Gather.cost(own.size / 8, axis.size) > Max.cost(own.size, axis.size):
         largest: Array = yield Max(own.astype(jnp.uint8))

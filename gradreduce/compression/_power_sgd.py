@@ -57,17 +57,19 @@ class PowerSGD(Algorithm):
     def _sum(self, grad: Array, state: dict[str, Array], axis: Axis) -> Exchange[Outcome]:
         with jax.named_scope("encode"):
             matrix = (grad + state["residual"]).reshape(squarest(grad.shape))
-            sketch = _product(matrix, state["warm_start"])
+            # The factors are sums along the matrix. Shrunk by a power of two, they cannot overflow.
+            shrink = 2.0 ** -(4 * max(matrix.shape)).bit_length()
+            sketch = _product(matrix, shrink * state["warm_start"])
         sketch = yield Sum(sketch)
         with jax.named_scope("encode"):
             # Householder QR stays orthonormal where the gradient's rank is lower than ours.
             basis = jnp.linalg.qr(_unit_columns(sketch, fallback=sketch))[0]
             left = stored_on_cpu(jnp.where(all_finite(sketch), basis.T, jnp.nan))
-            own_right = _product(left, matrix)
+            own_right = _product(shrink * left, matrix)
         right = stored_on_cpu((yield Sum(own_right)))
         with jax.named_scope("decode"):
             # QR leaves rounding errors, or arbitrary directions, in rows that were zero.
-            left = stored_on_cpu(jnp.where((sketch != 0).any(1), left, 0))
+            left = stored_on_cpu(jnp.where((sketch != 0).any(1), left / shrink, 0))
             state = {
                 "residual": (matrix - _outer(left, own_right)).reshape(grad.shape),
                 # A zero column could never recover, so it keeps its last direction.

@@ -18,14 +18,24 @@ def sum_in_two_levels(
     fast = Axis.bind(tuple(name for name in axis.names if name not in slow.names))
     cuts = [_Cut(leaf, axis, fast) for leaf in leaves]
     has_residual = algorithm._takes_parts and algorithm._has_residual
-    if algorithm._takes_parts:
+
+    def addends(leaf: Leaf, cut: _Cut) -> list[Array]:
         # Added before the cut, a residual is sent wherever it lies, as it must be after a resize.
-        wanted = [x.grad + x.state["residual"] if has_residual else x.grad for x in leaves]
-        sums = yield SumScatter([cut.parts(x) for cut, x in zip(cuts, wanted, strict=True)], fast)
-        inner = [
-            Leaf(x / fast.size, {"residual": jnp.zeros_like(x)}, leaf.split)
-            for x, leaf in zip(sums, leaves, strict=True)
-        ]
+        if not has_residual:
+            return [leaf.grad]
+        # Idle rows are known by the gradient alone, so where they are masked it travels apart.
+        if algorithm._disturbs_zero_rows(Leaf(cut.parts(leaf.grad)[0], None, leaf.split), slow):
+            return [leaf.grad, leaf.state["residual"]]
+        return [leaf.grad + leaf.state["residual"]]
+
+    def host_mean(leaf: Leaf, grad: Array, residual: Array | None = None) -> Leaf:
+        residual = jnp.zeros_like(grad) if residual is None else residual / fast.size
+        return Leaf(grad / fast.size, {"residual": residual}, leaf.split)
+
+    if algorithm._takes_parts:
+        parts = [list(map(cut.parts, addends(x, cut))) for x, cut in zip(leaves, cuts, strict=True)]
+        sums = yield SumScatter(parts, fast)
+        inner = [host_mean(leaf, *own) for leaf, own in zip(leaves, sums, strict=True)]
     else:
         sums = yield Sum([leaf.grad for leaf in leaves], fast)
         inner = [Leaf(x / fast.size, leaf.state) for x, leaf in zip(sums, leaves, strict=True)]

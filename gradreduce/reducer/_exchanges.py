@@ -108,11 +108,13 @@ class Summing:
 
         A residual keeps what exceeds it. Without one, it applies only where the exact result is
         sure to fit, so that the excess is the compressor's own error and no overflow is hidden.
+        A user's compressor with state may count on all of it arriving, so it has no limit.
         """
         largest = float(jnp.finfo(rule.dtype).max)  # type: ignore[no-untyped-call]
         is_narrow = largest < 2.0**127  # bfloat16 has the range of float32.
         is_sure_to_fit = grad.dtype == rule.dtype and self.divisor >= self.axis.size
-        if is_narrow and (rule.algorithm._has_residual or is_sure_to_fit):
+        algorithm = rule.algorithm
+        if is_narrow and (algorithm._has_residual if algorithm._stateful else is_sure_to_fit):
             return largest * self.divisor
         return None
 

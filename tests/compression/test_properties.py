@@ -99,6 +99,47 @@ def test_an_idle_experts_bias_stays_zero_unless_any_replica_uses_it(count):
         assert not mean[:, 1].any() and mean[:, 2].any(-1).all()
 
 
+@pytest.mark.parametrize(
+    ("name", "layout"),
+    cases(
+        ("int2", "whole"),
+        ("1bit", "two levels"),
+        ("int4", "parts"),
+        quick=[("int2", "whole")],
+    ),
+)
+def test_a_row_that_falls_idle_gets_no_noise_and_keeps_its_residual(name, layout):
+    grads = np.random.default_rng(0).normal(size=(4, 40, 4, 64)).astype(np.float32)
+    grads[:, 1:, 1], grads[:, 20:] = 0, 0
+    [mean], _ = reduced_on_four(name, [grads], layout, [1])
+    assert np.abs(mean[15:20, 1]).max() < 1e-6
+    # Once the whole gradient is zero, all that is left arrives.
+    assert_close(mean.sum(0), grads.mean(0).sum(0), atol=0.01)
+
+
+def test_power_sgd_does_not_overflow_where_the_sum_fits():
+    grads = np.full((2, 1, 64, 64), 1e38, np.float32)
+    reduced, _, _ = run_steps(gr.DistributedGradReducer(compression="powersgd"), grads)
+    assert_close(reduced / 1e38, grads / 1e38, rtol=1e-5)
+
+
+def test_an_overflow_is_not_clipped_behind_the_back_of_a_users_residual():
+    class Late(gr.compression.StatefulCompressor):
+        """Sends each gradient one step late, and twice over."""
+
+        def init(self, grad):
+            return grad
+
+        def compress(self, grad, state):
+            return 2 * state, None, grad
+
+        def decompress(self, payload, ctx):
+            return payload
+
+    grads = np.full((2, 2, 64), 4e4, np.float16)
+    assert np.isinf(run_steps(gr.DistributedGradReducer(compression=Late()), grads)[0][:, 1]).all()
+
+
 def test_what_float16_cannot_hold_waits_in_the_residual():
     reducer = gr.DistributedGradReducer(compression="topk")
     grads = np.full((2, 100, 100), 1000, np.float16)
