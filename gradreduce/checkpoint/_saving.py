@@ -110,7 +110,7 @@ class Saving:
     def _entries_of_copies(self) -> dict[str, Entry]:
         """Arrays that all processes hold alike are stored once, in the shape that each has.
 
-        If all their rows are equal they may be replicas after all, and so can still be resized.
+        If all their rows are equal they may be replicas after all, which a pmap state can take.
         """
         copies = {path: self.leaves[path] for path in self._maybe_copies}
         if copies.keys() == self._with_rows and all(map(self._has_equal_rows, copies)):

@@ -147,8 +147,10 @@ class Codec(Algorithm):
             (total, lost), faults = yield from together([route(payload, codec, axis), verdict])
             total, sent = total.reshape(shape) * scales, sent if lost is None else sent - lost
         finite = [own[0] == 0 for own in split(faults, [1] * len(wanted), 0)]
-        unsent = layout.split(x - sent.reshape(shape) * scales)
-        return list(zip(layout.split(total), unsent, finite, strict=True))
+        unsent = x - sent.reshape(shape) * scales
+        # What a reply lost of a sum can overflow although the reply did not, and would never leave.
+        unsent = jnp.where(jnp.isfinite(unsent), unsent, 0)
+        return list(zip(layout.split(total), layout.split(unsent), finite, strict=True))
 
 
 @dataclass(frozen=True)

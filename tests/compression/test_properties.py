@@ -176,7 +176,14 @@ OVERFLOWS = [
 @pytest.mark.parametrize(("name", "layout"), cases(*OVERFLOWS, quick=[("topk", "whole")]))
 def test_a_sum_that_overflows_float32_leaves_every_residual_as_it_was(name, layout):
     grads = np.random.default_rng(0).normal(size=(4, 1, 16, 32)).astype(np.float32)
-    grads[:, 0, 0, 0] = 1.6e38
+    grads[:, 0, 0] = 1.6e38
     [mean], [residual] = reduced_on_four(COMPRESSORS[name], [grads], layout, [0])
     assert not np.isfinite(mean).all()
     assert_same_bits(residual, np.zeros_like(residual))
+
+
+def test_a_sum_whose_overflow_rounding_hides_leaves_no_infinite_residual():
+    grads = np.random.default_rng(0).normal(size=(4, 1, 16, 32)).astype(np.float32)
+    grads[:, 0, 0, 0] = 1.6e38
+    _, [residual] = reduced_on_four("int2", [grads], "whole", [0])
+    assert np.isfinite(residual).all()

@@ -19,7 +19,8 @@ OUTCOMES = {
     "another mesh": [True, 3],
     "same leading axis": [
         {"model": [True, [4, 8]], "equal": [True, [4, 8]], "rows": [True, [8, 8]]},
-        [1, 1, 1],
+        True,
+        True,
     ],
     "damage": [1, True, 2],
     "alone": [1, 1],

@@ -15,6 +15,7 @@ from gradreduce import cluster
 from gradreduce.checkpoint import _ranks
 
 gr.init()
+_ranks._PAUSES_SECONDS = 0, 0.1  # A folder that is not shared will not become so.
 root, process = Path(sys.argv[1]), jax.process_index()
 # As on a TPU pod, where JAX numbers the processes in an order of its own.
 rank, gather = 1 - gr.rank(), cluster.allgather_text
@@ -62,7 +63,13 @@ def same_leading_axis():
         is_back = np.array_equal(restored["params"]["w"], w)
         found[name] = is_back, gr.restore_params(root / name)["w"].shape
     fewer = {"params": {"w": 0 * VALUES[:3], "b": np.zeros(3, np.float32)}}
-    return found, gr.restore_checkpoint(root / "equal", fewer)["params"]["w"][:, 0].tolist()
+    is_refused = "float32[3] in" in outcome(lambda: gr.restore_checkpoint(root / "equal", fewer))
+    mapped = gr.replicate(jax.tree.map(lambda x: x[0], fewer))
+    return (
+        found,
+        is_refused,
+        holds(gr.restore_checkpoint(root / "equal", mapped)["params"]["w"], np.ones((4, 8))),
+    )
 
 
 def damage_that_one_rank_reads():
