@@ -2,6 +2,7 @@ import os
 from pathlib import Path
 
 import jax
+import pytest
 from hypothesis import HealthCheck, settings
 
 # Eight CPU devices stand in for replicas, unless JAX_PLATFORMS asks for an accelerator.
@@ -21,3 +22,29 @@ settings.register_profile(
     suppress_health_check=[HealthCheck.too_slow],
 )
 settings.load_profile("seeded")
+
+# What depends on the order and fusing of arithmetic, or computes for longer than it compiles.
+FULLY_OPTIMISED = (
+    "accelerator/*",
+    "compression/*",
+    "examples/*",
+    "image_losses/test_accuracy.py",
+    "image_losses/test_properties.py",
+    "test_notebooks.py",
+)
+
+
+@pytest.fixture(autouse=True, scope="module")
+def skip_code_optimisation(request):
+    """On a CPU, leaving out LLVM's passes saves a quarter to two fifths of a test's time.
+
+    XLA's own passes, which decide fusion, memory and collectives, still run.
+    """
+    flag = "jax_disable_most_optimizations"
+    before = jax.config.read(flag)
+    with pytest.MonkeyPatch.context() as patch:
+        if jax.config.jax_platforms == "cpu" and not any(map(request.path.match, FULLY_OPTIMISED)):
+            jax.config.update(flag, True)
+            patch.setenv(flag.upper(), "1")  # for the processes that the tests start
+        yield
+    jax.config.update(flag, before)
