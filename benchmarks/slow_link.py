@@ -49,15 +49,15 @@ FP16 = Setting("fp16", 1, TUNED)
 POWER_SGD = Setting("powersgd", 4, TUNED._replace(steps=416))
 RACES = {
     "100mbit": [
-        Setting("local", 8, TUNED, "int2"),
+        Setting("local", 8, TUNED._replace(steps=288), "int2"),
         Setting("synchronous", 1, TUNED, "int2"),
-        Setting("averaging", 64, Training(448, 1e-3, 0.5)),
-        POWER_SGD,
+        Setting("averaging", 112, Training(448, 1e-3, 0.8)),
+        Setting("powersgd", 16, TUNED._replace(steps=336)),
         FP16,
     ],
     "10mbit": [
-        Setting("local", 8, TUNED, "1bit"),
-        Setting("averaging", 128, Training(512, 1e-3, 0.5)),
+        Setting("local", 8, TUNED._replace(steps=288), "1bit"),
+        Setting("averaging", 256, Training(512, 1e-3, 0.8)),
         POWER_SGD,
     ],
 }
