@@ -46,19 +46,19 @@ class Setting(NamedTuple):
 TUNED = Training(304, 1.3e-3, 0.5)
 BEST_SYNCHRONOUS = Setting("synchronous", 1, TUNED)
 FP16 = Setting("fp16", 1, TUNED)
-POWER_SGD = Setting("powersgd", 4, TUNED._replace(steps=416))
 RACES = {
     "100mbit": [
         Setting("local", 8, TUNED._replace(steps=288), "int2"),
-        Setting("synchronous", 1, TUNED, "int2"),
+        Setting("synchronous", 1, TUNED._replace(steps=312), "int2"),
         Setting("averaging", 112, Training(448, 1e-3, 0.8)),
         Setting("powersgd", 16, TUNED._replace(steps=336)),
         FP16,
     ],
     "10mbit": [
-        Setting("local", 8, TUNED._replace(steps=288), "1bit"),
-        Setting("averaging", 256, Training(512, 1e-3, 0.8)),
-        POWER_SGD,
+        Setting("local", 16, Training(336, 1e-3, 0.7), "1bit"),
+        Setting("local", 16, TUNED._replace(steps=352), "1bit"),
+        Setting("averaging", 544, Training(544, 1e-3, 0.8)),
+        Setting("powersgd", 4, TUNED._replace(steps=432)),
     ],
 }
 # These would take half an hour, so their times are scaled up from a few steps.
