@@ -11,13 +11,16 @@ from gradreduce.exchange import Exchange, Gather, Max, own_part, together
 def sum_compressed(algorithm: Algorithm, leaves: list[Leaf], axis: Axis) -> Exchange[list[Outcome]]:
     """Each leaf's sum over `axis`. Whatever is held back from it goes into the residual."""
     masked = [i for i, leaf in enumerate(leaves) if algorithm._disturbs_zero_rows(leaf, axis)]
-    outcomes: list[Outcome]
-    outcomes, *masks = yield from together(
-        [
-            algorithm._sum_leaves(leaves, axis),
-            *(_used_rows(leaves[i], algorithm._has_residual, axis) for i in masked),
-        ]
+    masks = yield from together(
+        [_used_rows(leaves[i], algorithm._has_residual, axis) for i in masked]
     )
+    to_send = list(leaves)
+    if algorithm._has_residual:
+        # A residual that waits would otherwise set the scale, or use the rank, of the other rows.
+        for i, is_used in zip(masked, masks, strict=True):
+            residual = jnp.where(is_used, leaves[i].state["residual"], 0)
+            to_send[i] = leaves[i]._replace(state=leaves[i].state | {"residual": residual})
+    outcomes = yield from algorithm._sum_leaves(to_send, axis)
     for i, is_used in zip(masked, masks, strict=True):
         is_used = jnp.broadcast_to(is_used, leaves[i].grad.shape)
         total, state, finite = outcomes[i]
@@ -39,14 +42,19 @@ def _used_rows(leaf: Leaf, has_residual: bool, axis: Axis) -> Exchange[Array]:
     from ever running out. Where no row is in use there is no such noise, so it is sent.
     """
     own = (leaf.grad != 0).any(-1, keepdims=True)
+    has_gradient = own.any()
     if has_residual:
-        own |= ~own.any() & (leaf.state["residual"] != 0).any(-1, keepdims=True)
+        own |= ~has_gradient & (leaf.state["residual"] != 0).any(-1, keepdims=True)
     # No collective takes a bitwise OR, so it is bits from every replica or one maximum of bytes.
     if Gather.cost(own.size / 8, axis.size) > Max.cost(own.size, axis.size):
-        largest: Array = yield Max(own.astype(jnp.uint8))
-        return largest > 0
-    bits = yield Gather(jnp.packbits(own))
-    return jnp.unpackbits(bits, axis=1, count=own.size).any(0).reshape(own.shape)
+        levels = yield Max(own * (1 + has_gradient.astype(jnp.uint8)))
+    else:
+        bits = yield Gather(jnp.packbits(jnp.append(own, has_gradient)))
+        bits = jnp.unpackbits(bits, axis=1, count=own.size + 1)
+        levels = (bits[:, :-1] * (1 + bits[:, -1:])).max(0).reshape(own.shape)
+    # A row's level is 2 if it has a gradient, and 1 if it has only a residual.
+    is_used: Array = levels >= jnp.maximum(levels.max(), 1)
+    return is_used
 
 
 def _limited(outcome: Outcome, leaf: Leaf, axis: Axis, has_residual: bool) -> Outcome:

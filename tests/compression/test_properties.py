@@ -111,10 +111,32 @@ def test_an_idle_experts_bias_stays_zero_unless_any_replica_uses_it(count):
 def test_a_row_that_falls_idle_gets_no_noise_and_keeps_its_residual(name, layout):
     grads = np.random.default_rng(0).normal(size=(4, 40, 4, 64)).astype(np.float32)
     grads[:, 1:, 1], grads[:, 20:] = 0, 0
+    grads[:2, 10:] = 0  # The replicas of one host have no examples for the leaf.
     [mean], _ = reduced_on_four(name, [grads], layout, [1])
     assert np.abs(mean[15:20, 1]).max() < 1e-6
     # Once the whole gradient is zero, all that is left arrives.
     assert_close(mean.sum(0), grads.mean(0).sum(0), atol=0.01)
+
+
+@pytest.mark.parametrize(
+    ("name", "layout", "shape"),
+    cases(
+        ("int2", "whole", (4, 64)),
+        ("1bit", "two levels", (4, 64)),
+        ("powersgd", "whole", (64, 8, 16)),
+        quick=[("int2", "whole", (4, 64))],
+    ),
+)
+def test_the_residual_of_an_idle_row_does_not_disturb_the_rows_in_use(name, layout, shape):
+    rng = np.random.default_rng(0)
+    steady = 1e-3 * np.outer(rng.normal(size=shape[0]), rng.normal(size=shape[1:])).reshape(shape)
+    steady[::2] = 0
+    grads = np.tile(steady.astype(np.float32), (4, 40, *[1] * len(shape)))
+    grads[:, 0] = 0
+    grads[:, 0, ::2] = rng.normal(size=steady[::2].shape)
+    [mean], _ = reduced_on_four(COMPRESSORS[name], [grads], layout, [1])
+    error = mean[20:, 1::2].mean(0) - steady[1::2]
+    assert np.linalg.norm(error) < 0.2 * np.linalg.norm(steady)
 
 
 def test_power_sgd_does_not_overflow_where_the_sum_fits():
