@@ -59,11 +59,14 @@ _SIGNS_OF_OTHERS = {
 
 def _rank_numbers_a_process() -> bool:
     """Scripts use the name RANK for other things too, such as the rank of a LoRA adapter."""
-    local_rank = os.getenv("LOCAL_RANK") or "-1"  # Which scripts set to mean "not distributed".
-    if size := os.getenv("WORLD_SIZE"):
-        return size != "1" or "TORCHELASTIC_RUN_ID" in os.environ or local_rank not in ("-1", "0")
-    has_size = any(os.getenv(x, "") not in ("", "1") for x in (*_JOBSET_SIZES, "LOCAL_WORLD_SIZE"))
-    return has_size or local_rank != "-1" or any(map(os.getenv, _ADDRESSES))
+    sizes = {os.getenv(name, "") for name in (*_JOBSET_SIZES, "LOCAL_WORLD_SIZE")} - {"", "1"}
+    # Scripts set these to -1 to mean "not distributed".
+    ranks = {os.getenv(name, "") for name in ("LOCAL_RANK", "NODE_RANK", "GROUP_RANK")} - {"", "-1"}
+    if os.getenv("RANK") == "0" or sizes or ranks - {"0"} or "TORCHELASTIC_RUN_ID" in os.environ:
+        return True
+    # A process that is alone may have the remaining signs too, so WORLD_SIZE=1 outweighs them.
+    has_address = any(map(os.getenv, (*_ADDRESSES, _variables.COORDINATOR)))
+    return not os.getenv("WORLD_SIZE") and (bool(ranks) or has_address)
 
 
 def launched_place() -> Place | None:

@@ -149,12 +149,24 @@ def test_the_rank_of_an_adapter_is_not_that_of_a_process(export, variables):
         {"NNODES": 2},
         {"NUM_PROCESSES": 2},
         {"LOCAL_WORLD_SIZE": 2},
+        {"GRADREDUCE_COORDINATOR": "n0:1234"},
+        {"NODE_RANK": 1},
+        {"GROUP_RANK": 0},
+        {"TORCHELASTIC_RUN_ID": "none"},
+        {"WORLD_SIZE": 1, "NNODES": 2},
+        {"WORLD_SIZE": 1, "LOCAL_WORLD_SIZE": 2},
     ],
 )
 def test_a_rank_beside_any_other_sign_of_a_job_does_not_run_alone(export, sign):
     export({"RANK": 1, **sign})
     with pytest.raises(ValueError, match="RANK=1 shows that this is one of several"):
         find_place(None, None, None)
+
+
+def test_rank_0_of_1_completes_the_arguments(export):
+    export({"RANK": 0, "WORLD_SIZE": 1, "LOCAL_RANK": 0})
+    for arguments in (("n0:1234", None, None), (None, None, 0)):
+        assert find_place(*arguments) == Place(0, 1, 0, "torchrun")
 
 
 def test_arguments_come_before_the_environment(export):
