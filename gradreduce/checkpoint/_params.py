@@ -3,6 +3,7 @@
 import ast
 import functools
 import re
+import warnings
 from typing import Any
 
 import jax
@@ -52,24 +53,7 @@ def params_as_saved(stored: Stored) -> Any:
 
 
 def params_like(stored: Stored, like: Any) -> Any:
-    arrays = {path: Leaf(x) for path, x in paths_of(like).items() if hasattr(x, "shape")}
-    first = next(iter(arrays), "")
-    others = {path.removesuffix(first) for path in stored.entries if path.endswith(first)}
-    named = _named_prefixes(stored)
-    fitting = [
-        [prefix for prefix in prefixes if _misfit(stored, prefix, like) is None]
-        for prefixes in (named, sorted(others))
-    ]
-    if not any(fitting) and (error := _misfit(stored, _only(named or sorted(others)), like)):
-        raise error
-    chosen = _only(fitting[0] or fitting[1])
-    # Parameters that differ from `like` only in dtype may have an optimizer's state that fits it.
-    likelier = [x for x in sorted(others) if x in named or _depth(x) < _depth(chosen)]
-    for prefix in [] if fitting[0] else likelier:
-        is_alike = _misfit(stored, prefix, like, checks_dtype=False) is None
-        if is_alike and (error := _misfit(stored, prefix, like)):
-            raise error
-    sources = _under(stored, chosen)
+    sources = _under(stored, _prefix_like(stored, like))
 
     def rebuilt(keys: Any, value: Any) -> Any:
         source, leaf = sources.get(jax.tree_util.keystr(keys)), Leaf(value)
@@ -82,6 +66,39 @@ def params_like(stored: Stored, like: Any) -> Any:
         return built(leaf, entry, fill, copies_rows=leaf.shape != entry.stored_shape)
 
     return jax.tree.map_with_path(rebuilt, like)
+
+
+def _prefix_like(stored: Stored, like: Any) -> str:
+    """Where the parameters are. An optimizer's state may fit `like` even if they do not."""
+    first = next((path for path, x in paths_of(like).items() if hasattr(x, "shape")), "")
+    others = sorted({path.removesuffix(first) for path in stored.entries if path.endswith(first)})
+    named = _named_prefixes(stored)
+    alike = [x for x in sorted({*named, *others}) if not _misfit(stored, x, like, False)]
+    likeliest = _nearest([*filter(_NAMED_PARAMS.fullmatch, alike)] or alike)
+    # The state of an optimizer that trains only some parameters has just that part's shapes.
+    supersets = [
+        prefix
+        for prefix in filter(_NAMED_PARAMS.fullmatch, others)
+        for part in likeliest
+        if _depth(prefix) < _depth(part) and _shapes(stored, part) < _shapes(stored, prefix)
+    ]
+    candidates = supersets[:1] or likeliest or [_only(named or others)]
+    misfits = {x: error for x in candidates if (error := _misfit(stored, x, like))}
+    if len(misfits) == len(candidates):
+        raise misfits[candidates[0]]
+    chosen = _only([x for x in candidates if x not in misfits])
+    if misfits:
+        warnings.warn(
+            f"Reading state{chosen} as the parameters, since it has the dtypes of like. If they "
+            f"are state{min(misfits)}, which has the same shapes, give like its dtypes.",
+            RuntimeWarning,
+            stacklevel=2,
+        )
+    return chosen
+
+
+def _shapes(stored: Stored, prefix: str) -> set[tuple[str, tuple[int, ...]]]:
+    return {(path, stored.entries[x].shape) for path, x in _under(stored, prefix).items()}
 
 
 def _misfit(stored: Stored, prefix: str, like: Any, checks_dtype: bool = True) -> ValueError | None:
@@ -112,10 +129,14 @@ def _named_prefixes(stored: Stored) -> list[str]:
     return sorted({match[0] for path in stored.entries if (match := _NAMED_PARAMS.match(path))})
 
 
-def _only(prefixes: list[str]) -> str:
-    """The one nearest the root. Those further in are an optimizer's, shaped like the parameters."""
+def _nearest(prefixes: list[str]) -> list[str]:
+    """Those nearest the root. Any further in are an optimizer's, shaped like the parameters."""
     least = min(map(_depth, prefixes), default=0)
-    nearest = [prefix for prefix in prefixes if _depth(prefix) == least]
+    return [prefix for prefix in prefixes if _depth(prefix) == least]
+
+
+def _only(prefixes: list[str]) -> str:
+    nearest = _nearest(prefixes)
     if len(nearest) != 1:
         found = " and ".join(f"state{prefix}" for prefix in nearest) or "no field named params"
         raise ValueError(

@@ -142,6 +142,33 @@ def test_momentum_is_not_taken_for_parameters_of_another_dtype(kind, tmp_path):
         gr.restore_params(tmp_path, like=like)
 
 
+@pytest.mark.parametrize("dtype", [jnp.float32, jnp.bfloat16])
+def test_the_inner_tree_of_flax_variables_is_not_read_from_the_momentum(dtype, tmp_path):
+    optimizer = optax.sgd(1, 0.9, accumulator_dtype=jnp.float32)
+    step = gr.TrainStep(lambda variables, x: variables["params"]["w"].sum(), optimizer)
+    gr.save_checkpoint(tmp_path, step.init({"params": {"w": jnp.full(3, 5, dtype)}}), 1)
+    assert gr.restore_params(tmp_path, like={"w": jnp.zeros(3, dtype)})["w"].tolist() == [5] * 3
+    if dtype == jnp.bfloat16:
+        with pytest.raises(ValueError, match=r"bfloat16\[3\] in the checkpoint and float32"):
+            gr.restore_params(tmp_path, like={"w": jnp.zeros(3)})
+
+
+def test_the_trainable_part_is_not_read_from_the_momentum(tmp_path):
+    rules = {"trained": optax.sgd(1, 0.9), "frozen": optax.set_to_zero()}
+    optimizer = optax.multi_transform(rules, {"adapter": "trained", "base": "frozen"})
+    step = gr.TrainStep(lambda params, x: params["adapter"].sum(), optimizer)
+    gr.save_checkpoint(tmp_path, step.init({"adapter": jnp.full(3, 5.0), "base": jnp.ones(2)}), 1)
+    with pytest.raises(ValueError, match=r"params\['base'\] is float32\[2\] in the checkpoint"):
+        gr.restore_params(tmp_path, like={"adapter": jnp.zeros(3)})
+
+
+def test_a_part_that_only_its_dtype_singles_out_is_named(tmp_path):
+    state = {"model": {"w": jnp.ones(3, jnp.bfloat16)}, "momentum": {"w": jnp.full(3, 2.0)}}
+    gr.save_checkpoint(tmp_path, state, 1)
+    with pytest.warns(RuntimeWarning, match=r"Reading state\['momentum'\].*state\['model'\]"):
+        assert gr.restore_params(tmp_path, like={"w": jnp.zeros(3)})["w"].tolist() == [2] * 3
+
+
 def test_parameters_that_are_named_and_fit_come_before_an_average_nearer_the_root(tmp_path):
     state = {"model": {"params": {"w": jnp.ones(3)}}, "ema": {"w": jnp.zeros(3, jnp.bfloat16)}}
     gr.save_checkpoint(tmp_path, state, 1)
