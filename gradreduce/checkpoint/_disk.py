@@ -1,6 +1,7 @@
 """What a folder on a disk needs and a bucket does not: a lock, fresh lookups, and sweeping."""
 
 import contextlib
+import glob
 import os
 import sys
 from collections.abc import Iterator
@@ -46,11 +47,11 @@ def sweep(folder: Path, files: tuple[str, ...], subfolders: str) -> None:
     the way to those. `folder` itself goes only if this has emptied it.
     """
     patterns = *(f"{name}*.__lock" for name in files), f"{subfolders}/*.__lock"
-    removed = [path for pattern in patterns for path in folder.glob(pattern)]
+    removed = [folder / x for pattern in patterns for x in glob.glob(pattern, root_dir=folder)]
     for path in removed:
         path.unlink(missing_ok=True)
     parents = {folder / os.path.dirname(name) for name in (*files, subfolders)} - {folder}
-    for path in (*folder.glob(subfolders), *parents):
+    for path in (*(folder / x for x in glob.glob(subfolders, root_dir=folder)), *parents):
         with contextlib.suppress(OSError):
             path.rmdir()
             removed.append(path)

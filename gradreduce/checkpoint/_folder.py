@@ -27,10 +27,8 @@ _MARK = "commit_success.txt"
 _CLAIM = "begun"
 _NUMBER = re.compile("0|[1-9][0-9]*")
 # The files by which Orbax's checkpoints are known, new and old, and those of Flax before Orbax.
-_FOREIGN_FILES = (
-    *("*/" * depth + x for depth in range(3) for x in (_version_1.ORBAX_RECORD, "_METADATA")),
-    "checkpoint_[0-9]*",
-)
+_FOREIGN_NAMES = _version_1.ORBAX_RECORD, "_METADATA", "checkpoint_[0-9]*"
+_FOREIGN_FILES = tuple("*/" * depth + name for depth in range(3) for name in _FOREIGN_NAMES)
 _UP_TO_A_NUMBER = re.compile(r".*?([0-9]+)(?=/|$)")
 
 # By directory, the highest number that this process has found or saved there.
@@ -106,8 +104,8 @@ class Folder:
         arrays = _version_2.new_folder()
         self.storage.write(f"{step}/{arrays}{_CLAIM}", b"")
         try:
-            self._at_begin = self._stop_other_saves(f"{step}/{arrays}")
-            self._refuse_older(step, overwrite, *self._at_begin)
+            self._at_begin = self._survey()
+            self._refuse_older(step, overwrite, *self._stop_other_saves(f"{step}/{arrays}"))
         except Exception:
             self.abandon(step, arrays)
             raise
@@ -191,30 +189,31 @@ class Folder:
             )
 
     def _stop_other_saves(self, own: str) -> tuple[dict[int, list[str]], set[int]]:
-        """Deletes the claims of the saves that have not ended, but `own`. Returns a new survey.
+        """Stops and deletes the saves that had not ended when `own` began. Returns a new survey."""
 
-        Their arrays go too, unless such a save could still replace a checkpoint's manifest with
-        one that points to them. `prune` deletes those, once there is a newer checkpoint.
-        """
-
-        def unused(files: dict[int, list[str]], links: set[int]) -> dict[str, bool]:
-            """For each folder of arrays, whether it lies in a finished checkpoint."""
+        def unused(files: dict[int, list[str]], links: set[int]) -> set[tuple[int, str]]:
             finished = self._finished(files)
             return {
-                f"{number}/{name}": number in finished
+                (number, name)
                 for number in files.keys() - links
                 for name in self._unused(number, files[number], number in finished)
                 if f"{number}/{name}" != own
             }
 
-        survey = self._survey()
+        survey = self._at_begin
         if others := unused(*survey):
-            for name in filter(_version_2.FILES.search, others):
-                self.storage.delete(name + _CLAIM)
+            for number, name in others:
+                if _version_2.FILES.match(name):
+                    self.storage.delete(f"{number}/{name}{_CLAIM}")
+            # A save that is past its claim's check could still replace a whole checkpoint's
+            # manifest. It does so only if that is unchanged, so a trailing space stops it.
+            for key in {f"{number}/{_MANIFEST}" for number, _ in others}:
+                generation = self.storage.generation(key)
+                if manifest := self.storage.read(key):
+                    self.storage.replace(key, manifest + b" ", generation)
             survey = self._survey()
-            for name, is_in_checkpoint in unused(*survey).items():
-                if name in others and not is_in_checkpoint:
-                    self.storage.delete(name)
+            for number, name in others & unused(*survey):
+                self.storage.delete(f"{number}/{name}")
         for folder in self.storage.root.iterdir() if self.storage.root else ():
             if _NUMBER.fullmatch(folder.name) and not folder.is_symlink():
                 _disk.sweep(folder, (_MANIFEST, _MARK), "arrays/gradreduce-*")
@@ -281,7 +280,9 @@ class Folder:
         attempts = _named(_version_2.FILES, keys)
         if {*_named(_version_2.FILES, self.storage.keys_in(str(step)))} - {*attempts}:
             return
-        self.storage.delete(f"{step}/{_MARK}")
+        # A save that has yet to check its claim then blames this job, and not damage.
+        for name in (*(attempt + _CLAIM for attempt in attempts), _MARK):
+            self.storage.delete(f"{step}/{name}")
         if self.storage.replace(manifest, None, generation):
             self.storage.remove_empty_folders(manifest)
             for name in (*attempts, *_named(_version_1.FILES, keys)):

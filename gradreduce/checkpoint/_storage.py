@@ -2,6 +2,7 @@
 
 import collections
 import contextlib
+import glob
 import itertools
 import os
 import re
@@ -127,8 +128,9 @@ class Storage:
     def glob(self, *patterns: str) -> list[str]:
         """The files that match any of the shell patterns."""
         if (root := self.root) is not None:
-            found = (path for pattern in patterns for path in root.glob(pattern))
-            return [path.relative_to(root).as_posix() for path in found if os.path.isfile(path)]
+            # Unlike Path.glob, this passes over a folder that a save deletes meanwhile.
+            found = (path for pattern in patterns for path in glob.glob(pattern, root_dir=root))
+            return [Path(path).as_posix() for path in found if os.path.isfile(root / path)]
         return [
             key
             for key in self.keys()

@@ -15,7 +15,7 @@ import pytest
 from checkpoints import mock_bucket
 
 import gradreduce as gr
-from gradreduce.checkpoint import _folder, _ranks, _storage
+from gradreduce.checkpoint import _folder, _ranks, _storage, _version_2
 
 pytestmark = pytest.mark.filterwarnings("error::RuntimeWarning")
 URL = "gs://bucket/run"
@@ -65,6 +65,7 @@ def test_an_orbax_run_is_pointed_out(options, within, tmp_path, bucket):
     ("file", "named"),
     [
         ("checkpoint_10", "checkpoint_10"),
+        ("checkpoints/checkpoint_10", "checkpoints/checkpoint_10"),
         ("checkpoint_10/_METADATA", "checkpoint_10"),
         ("10/default/_METADATA", "10"),
         ("checkpoints/10/_CHECKPOINT_METADATA", "checkpoints/10"),
@@ -276,6 +277,54 @@ def test_a_writer_that_begins_and_dies_does_not_spoil_the_only_checkpoint(bucket
         assert gr.restore_params(URL) in (1, -1), at
         if not has_run:
             break
+
+
+def test_a_writer_that_stalls_after_its_claim_is_not_pruned_by_the_other(bucket, monkeypatch):
+    """It claims during this save, and goes back to number 1 just before this save prunes."""
+    warnings.simplefilter("ignore")
+    theirs, prune = _version_2.new_folder(), _folder.Folder.prune
+
+    def claim():
+        _storage.Storage(URL).write(f"1/{theirs}begun", b"")
+
+    def prune_after_the_other(*arguments):
+        with monkeypatch.context() as patch:
+            patch.setattr(_folder.Folder, "prune", prune)
+            patch.setattr(_version_2, "new_folder", lambda: theirs)
+            if f"run/1/{theirs}begun" in bucket.files:
+                save(URL, 1, -1, keep=1, overwrite=True)
+        prune(*arguments)
+
+    for at in range(12):
+        bucket.files = {}
+        save(URL, 1)
+        _folder.Folder(URL).begin(2, False)  # What a killed save leaves takes time to clear.
+        with interrupted(at, claim, monkeypatch), monkeypatch.context() as patch:
+            patch.setattr(_folder.Folder, "prune", prune_after_the_other)
+            save(URL, 3, keep=1)
+        assert gr.restore_params(URL) in (3, -1), at
+
+
+def test_killed_overwrites_do_not_pile_up(tmp_path):
+    save(tmp_path, 1)
+    for _ in range(3):
+        (tmp_path / "1" / _folder.Folder(tmp_path).begin(1, True) / "0.0").touch()
+        assert len(list((tmp_path / "1" / "arrays").iterdir())) == 2
+        assert gr.restore_params(tmp_path) == 1
+
+
+def test_a_reader_is_not_troubled_by_a_folder_that_is_being_pruned(tmp_path, monkeypatch):
+    save(tmp_path, 1)
+    save(tmp_path, 2)
+    scandir = os.scandir
+
+    def deleted_just_before(path):
+        if pathlib.Path(path) == tmp_path / "1":
+            raise FileNotFoundError(2, "No such file or directory")
+        return scandir(path)
+
+    monkeypatch.setattr(os, "scandir", deleted_just_before)
+    assert gr.latest_checkpoint(tmp_path) == 2
 
 
 def test_a_write_whose_temporary_file_was_swept_away_names_the_other_job(tmp_path):
