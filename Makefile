@@ -18,8 +18,9 @@ demo: $(VENV)/installed-demo
 test: $(VENV)/installed-test
 	$(PYTEST) -m "not slow" $(ARGS)
 
+# Many of these wait for other processes or for a timeout, so a spare worker keeps the cores busy.
 test-slow: $(VENV)/installed-test $(VENV)/installed-notebooks
-	$(PYTEST) -m slow $(ARGS)
+	$(PYTEST) -n $$($(BIN)/python -c 'import os; print(os.cpu_count() + 1)') -m slow $(ARGS)
 
 lint: $(VENV)/installed-lint
 	$(BIN)/ruff check .
