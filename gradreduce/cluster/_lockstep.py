@@ -16,9 +16,11 @@ from gradreduce.cluster._failure import SAME_CALLS, Failure, name_ranks
 from gradreduce.cluster._progress import Progress
 
 # How long a finding must last before it ends the job.
-_PATIENCE_SECONDS = {_progress.diagnose: 1.0, _progress.diagnose_standstill: 2.0}
-# The timers of Gloo and gRPC alone take under 1% of a core.
+_PATIENCE_SECONDS = 1.0
+# The timers of Gloo and gRPC alone take under 1% of a core, but they take it in bursts. So the
+# share is measured over several ticks, or one burst would start the wait for a finding again.
 _IDLE_SHARE = 0.03
+_IDLE_TICKS = 6
 
 
 @dataclasses.dataclass
@@ -41,7 +43,9 @@ class Lockstep:
             queue.SimpleQueue
         )
         self._own = Progress()
-        self._cpu_seconds = 0.0
+        self._cpu_samples: collections.deque[tuple[float, float]] = collections.deque(
+            maxlen=_IDLE_TICKS + 1
+        )
         self._is_anyone_waiting = False
         self._accounts: dict[int, Progress] | None = None  # None unless they have been asked for.
         self._findings: dict[object, tuple[object, float]] = {}
@@ -78,9 +82,12 @@ class Lockstep:
 
     def tick(self, now: float) -> Failure | None:
         """Call it a few times a second, with a clock that stands while the job is suspended."""
-        cpu_seconds = time.process_time() - time.thread_time()
-        is_idle = cpu_seconds - self._cpu_seconds < _IDLE_SHARE * (now - self._now)
-        self._now, self._cpu_seconds = now, cpu_seconds
+        self._now, cpu_seconds = now, time.process_time() - time.thread_time()
+        self._cpu_samples.append((now, cpu_seconds))
+        then, cpu_seconds_then = self._cpu_samples[0]
+        is_idle = len(self._cpu_samples) > _IDLE_TICKS and (
+            cpu_seconds - cpu_seconds_then < _IDLE_SHARE * (now - then)
+        )
         before, self._own = self._own, dataclasses.replace(_progress.own)
         if (before.steps, before.calls) == (self._own.steps, self._own.calls):
             self._own.is_idle = is_idle and self.runs_on_cpu
@@ -126,13 +133,13 @@ class Lockstep:
         if self._accounts is not None and len(self._accounts) < self._size:
             return None
         ranks = [account for _, account in sorted((self._accounts or {}).items())]
-        for diagnose, patience in _PATIENCE_SECONDS.items():
+        for diagnose in (_progress.diagnose, _progress.diagnose_standstill):
             failure = diagnose(ranks)
             finding = failure, failure and ranks[failure.rank].calls
             earlier, since = self._findings.get(diagnose, (None, 0.0))
             if finding != earlier:
                 self._findings[diagnose] = finding, self._now
-            elif failure and self._now - since >= patience:
+            elif failure and self._now - since >= _PATIENCE_SECONDS:
                 return failure
         self._accounts = {} if self._is_anyone_waiting else None
         for rank in range(self._size) if self._is_anyone_waiting else ():
