@@ -56,6 +56,11 @@ class Algorithm(ABC):  # noqa: B024
         """Whether a leaf may be sent one slice at a time, as no value affects another's code."""
         return False
 
+    @property
+    def _remedy_for_delay(self) -> str:
+        """What to tell a user whose residual has grown far larger than the gradient."""
+        return 'Send more bits, as "int4" or "int8" does.'
+
     def _applies_to(self, shape: Shape) -> bool:
         """Whether a leaf is worth compressing. Others are summed exactly and have no state."""
         return True

@@ -42,6 +42,10 @@ class PowerSGD(Algorithm):
     def _stateful(self) -> bool:
         return True
 
+    @property
+    def _remedy_for_delay(self) -> str:
+        return 'Raise its rank, or use compression="int2", which sends every value each time.'
+
     def _applies_to(self, shape: Shape) -> bool:
         rows, columns = squarest(shape or (1,))
         return _LEAST_SAVING * self.rank * (rows + columns) <= rows * columns

@@ -53,6 +53,10 @@ class TopK(Algorithm):
     def _takes_parts(self) -> bool:
         return True
 
+    @property
+    def _remedy_for_delay(self) -> str:
+        return 'Raise its fraction, or use compression="int2", which sends every value each time.'
+
     def _sum(self, grad: Array, state: Any, axis: Axis) -> Exchange[Outcome]:
         wanted = (grad + state["residual"]).ravel()
         pieces = jnp.array_split(wanted, -(-grad.size // _LONGEST_INDEXED))

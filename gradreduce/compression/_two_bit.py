@@ -105,6 +105,15 @@ class TwoBit(Codec):
         # Pallas is slow to import, so it is loaded only for those who choose it.
         return importlib.import_module(f"{__package__}.kernels.two_bit_{self.implementation}")
 
+    @property
+    def _remedy_for_delay(self) -> str:
+        if self.threshold == "auto":
+            return 'Use compression="int2", which sends about as many bytes.'
+        return (
+            'Its threshold does not suit this gradient. Use compression="int2", which sends about '
+            'as many bytes, or else TwoBit(threshold="auto").'
+        )
+
     def _fixed_levels(self) -> tuple[float, float]:
         if self.neg_threshold is not None and self.pos_threshold is not None:
             return self.neg_threshold, self.pos_threshold

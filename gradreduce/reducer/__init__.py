@@ -4,6 +4,7 @@ from gradreduce.reducer._placement import declare_reducer_state
 from gradreduce.reducer._reducer import SCOPE, DistributedGradReducer
 from gradreduce.reducer._state import ReducerState, starts_window
 from gradreduce.reducer._steps import (
+    compressors,
     flush_window,
     keeps_state,
     ready_order,
@@ -13,14 +14,17 @@ from gradreduce.reducer._steps import (
     treatments,
 )
 from gradreduce.reducer._traffic import Traffic
-from gradreduce.reducer._update import Reduction, share, weighted
+from gradreduce.reducer._update import WARM_SCOPE, WINDOW_SCOPE, Reduction, share, weighted
 
 __all__ = [
     "SCOPE",
+    "WARM_SCOPE",
+    "WINDOW_SCOPE",
     "DistributedGradReducer",
     "ReducerState",
     "Reduction",
     "Traffic",
+    "compressors",
     "declare_reducer_state",
     "flush_window",
     "keeps_state",

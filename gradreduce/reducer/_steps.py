@@ -7,6 +7,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
+from gradreduce.compression._base import Algorithm
 from gradreduce.compression._registry import Compression
 from gradreduce.core.axis import Axis
 from gradreduce.core.row_tensor import cleared, is_rows
@@ -21,6 +22,11 @@ def treatments(reducer: DistributedGradReducer, tree: Any) -> dict[str, str | No
     """How each numeric leaf is sent, by its path. None marks one that stays local."""
     rules = reducer._plan(tree).rules
     return {rule.key: repr(rule.algorithm) if rule.is_shared else None for rule in rules}
+
+
+def compressors(reducer: DistributedGradReducer, tree: Any) -> dict[str, Algorithm]:
+    """The compressor of each leaf that is not local, by its path."""
+    return {rule.key: rule.algorithm for rule in reducer._plan(tree).rules if rule.is_shared}
 
 
 def sent_exactly(reducer: DistributedGradReducer, tree: Any) -> frozenset[str]:

@@ -20,6 +20,10 @@ from gradreduce.reducer._exchanges import Summing, Unit
 from gradreduce.reducer._plan import LeafRule
 from gradreduce.reducer._state import ReducerState
 
+# These names stand around a `cond` that holds once a window, and one that holds after the warm-up.
+# By them `TrainStep.traffic` knows how often the collectives inside will run.
+WINDOW_SCOPE, WARM_SCOPE = "gradreduce.window_ends", "gradreduce.is_warm"
+
 
 class Reduction(NamedTuple):
     """What an update gave. The verdicts are equal on all replicas, and Python bools if static."""
@@ -112,7 +116,8 @@ class Update:
         def idle(zeros: Reduction) -> Reduction:
             return zeros._replace(grads=[cleared(x) for x in zeros.grads], state=state)
 
-        return cond_or_idle(ends, lambda: self._end_window(state), idle)
+        with jax.named_scope(WINDOW_SCOPE):
+            return cond_or_idle(ends, lambda: self._end_window(state), idle)
 
     def _end_window(self, state: ReducerState) -> Reduction:
         weights = state.weight
@@ -155,9 +160,10 @@ class Update:
         if not self.warmup_steps:
             return through(self.rules, self.groups)
         is_warm = state.windows >= self.warmup_steps
-        result: Reduction = cond_or_idle(
-            is_warm, lambda: through(self.rules, self.groups), uncompressed
-        )
+        with jax.named_scope(WARM_SCOPE):
+            result: Reduction = cond_or_idle(
+                is_warm, lambda: through(self.rules, self.groups), uncompressed
+            )
         return result._replace(ended=True)
 
     def _settle(

@@ -194,7 +194,12 @@ class Feeder:
         if sharding.is_fully_addressable:
             # A device may read its input after the call returns, when a loader has refilled it.
             return jax.device_put(x.copy().reshape(parts, *shape), sharding)
-        data = to_host(x.reshape(parts, *shape))
+        return self.stacked(x.reshape(parts, *shape))
+
+    def stacked(self, x: Any) -> Array:
+        """An array with a row for each replica, from one with a row for each of this process's."""
+        data, own, sharding = to_host(x), self.own_rows, self.grid.sharding(P(self.names))
+        rows = self.grid.replicas
         return stack_on(sharding, rows, lambda i: data[own.index(i)], data[0], dtype_of(x))
 
     def readable(self, tree: PyTree) -> PyTree:

@@ -13,7 +13,13 @@ from gradreduce.core.paths import PyTree
 from gradreduce.core.placement import Held, Placement, declare
 from gradreduce.core.row_tensor import cleared, densify, is_rows
 from gradreduce.core.varying import cond_or_idle, sharded_like
-from gradreduce.reducer import DistributedGradReducer, ReducerState, reduce_window, starts_window
+from gradreduce.reducer import (
+    WINDOW_SCOPE,
+    DistributedGradReducer,
+    ReducerState,
+    reduce_window,
+    starts_window,
+)
 from gradreduce.sparse import RowwiseTransformation
 from gradreduce.training._gradient import refuse_overwritten, refuse_reduced
 from gradreduce.training._local_steps import (
@@ -272,7 +278,8 @@ def optimize(
     def rest(zeros: PyTree) -> Any:
         return jax.tree.map(cleared, zeros[0], is_leaf=is_rows), state
 
-    result: tuple[optax.Updates, optax.OptState] = (
-        work() if counts is True else cond_or_idle(counts, work, rest)
-    )
+    with jax.named_scope(WINDOW_SCOPE):
+        result: tuple[optax.Updates, optax.OptState] = (
+            work() if counts is True else cond_or_idle(counts, work, rest)
+        )
     return result

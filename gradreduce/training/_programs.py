@@ -3,6 +3,7 @@
 import dataclasses
 import functools
 import operator
+import warnings
 from collections.abc import Callable, Hashable
 from typing import Any, Literal
 
@@ -13,22 +14,32 @@ from jax.sharding import PartitionSpec as P
 
 from gradreduce.core.paths import PyTree, by_path
 from gradreduce.core.placement import note_as_sharded
-from gradreduce.reducer import DistributedGradReducer
+from gradreduce.reducer import WARM_SCOPE, WINDOW_SCOPE, DistributedGradReducer
 from gradreduce.training._evaluate import batch_sums
 from gradreduce.training._feeding import Feeder
+from gradreduce.training._hlo import find_collectives
 from gradreduce.training._layout import StoredState, slow_axes
 from gradreduce.training._local_steps import Rounds
-from gradreduce.training._mesh import Layout, Names, Split, mesh_context
-from gradreduce.training._partition import Frozen, map_by_path, with_leaves, without
+from gradreduce.training._mesh import Layout, Names, Split, mesh_context, sharding_of
+from gradreduce.training._partition import (
+    Frozen,
+    combine,
+    first_difference,
+    map_by_path,
+    partition,
+    with_leaves,
+    without,
+)
 from gradreduce.training._replica_step import Loss, Step
 from gradreduce.training._replicas import from_host, stacked_rows, unreplicate
-from gradreduce.training._sites import SiteSteps
+from gradreduce.training._sites import ROUND_SCOPE, SiteSteps
 from gradreduce.training._state import TrainState
+from gradreduce.training._traffic import StepTraffic, count_traffic
 from gradreduce.training._update import Update
 
 _MOST_FUNCTIONS_TO_EVALUATE = 8
 
-Function = Literal["__call__", "flush"] | Callable[..., PyTree]
+Function = Literal["__call__", "flush", "diagnose"] | Callable[..., PyTree]
 
 
 class Programs:
@@ -56,6 +67,8 @@ class Programs:
         if rounds is not None:
             _check_averaged(state, update)
             self._step = SiteSteps(loss, rounds, update, self._stored)
+        window, every = reducer.accumulation_steps, rounds.options.every if rounds else 1
+        self._odds = {WINDOW_SCOPE: 1 / window, ROUND_SCOPE: 1 / (window * every), WARM_SCOPE: 1}
         self._shardings = list(map(held.grid.sharding, jax.tree.leaves(held.specs(state))))
         self._sharded = [i for i, path in enumerate(by_path(state)) if not layout.is_stacked(path)]
         self._compiled: dict[tuple[Hashable, ...], Any] = {}
@@ -79,6 +92,43 @@ class Programs:
         with mesh_context(self._stored.grid.mesh):
             lowered: jax.stages.Lowered = program.lower(*arguments)
         return lowered
+
+    def traffic(self, state: TrainState, batch: PyTree, shared: Frozen) -> StepTraffic:
+        mesh, text = self._stored.grid.mesh, self.lower(state, batch, shared).compile().as_text()
+        found = find_collectives(text or "", mesh.size, self._odds)
+        if any(x.is_in_open_loop for x in found):
+            warnings.warn(
+                "This step has collectives in a loop whose length depends on the data, such as a "
+                "line search. traffic counts one turn of it, so the step may send more.",
+                stacklevel=3,
+            )
+        return count_traffic(found, mesh, self.slow_axes)
+
+    def with_params(self, state: TrainState, params: PyTree) -> TrainState:
+        """A state to evaluate other parameters with. They come in the form that `export` gives."""
+        layout, feeder = self._stored.layout, self._feeder
+        specs = dict(layout.specs)
+
+        def exported(path: str, x: jax.ShapeDtypeStruct) -> jax.ShapeDtypeStruct:
+            rows = feeder.grid.replicas if path in specs else len(feeder.own_rows)
+            return x.update(shape=(rows, *x.shape)) if path in layout.local else x
+
+        def stored(path: str, x: Any) -> Any:
+            if path in layout.local:
+                return x if path in specs else feeder.stacked(x)
+            is_on_mesh = (sharding := sharding_of(x)) is not None and sharding.mesh == feeder.mesh
+            return feeder.stored(x, specs.get(path, P() if is_on_mesh else None))
+
+        trained, frozen = partition(params)
+        shapes = map_by_path(exported, self._stored.shapes(state.params, ".params"), ".params")
+        _check_params(trained, shapes)
+        with mesh_context(None):
+            state = state._replace(params=map_by_path(stored, trained, ".params"))
+            # An average that the optimizer keeps has only the float arrays. The state has the rest.
+            if frozen.array_places or frozen.objects:
+                _check_params(params, combine(shapes, self._stored.shapes(state.frozen, ".frozen")))
+                state = state._replace(frozen=map_by_path(stored, frozen, ".frozen"))
+        return state
 
     def export(self, state: TrainState, field: str, stays_on_mesh: bool) -> PyTree:
         """A copy of one part of the state, such as "opt_state.inner", without the replica axis."""
@@ -125,14 +175,22 @@ class Programs:
         if (key := (function, structure, *flat)) in self._compiled:
             return self._compiled[key]
         stored = self._stored
-        if isinstance(function, str):
+        if function == "diagnose":
+            program = stored.grid.jit(functools.partial(self._step.diagnose, splits), P())
+        elif isinstance(function, str):
             each, is_uniform = (
                 P(stored.grid.names),
                 not (stored.layout.specs or stored.layout.sites),
             )
             specs = each if is_uniform else stored.specs(state), each, P()
-            method = functools.partial(getattr(self._step, function), splits)
-            program = stored.grid.jit(method, specs, donates=True)
+            method = getattr(self._step, function)
+
+            # JAX's persistent cache ignores named scopes but not this name. With another name, it
+            # could return an older release's program, without the scopes that `traffic` reads.
+            def train_step(*arguments: PyTree) -> PyTree:
+                return method(splits, *arguments)
+
+            program = stored.grid.jit(train_step, specs, donates=True)
         else:
             # The programs of functions that are made anew for each call must not pile up.
             others = [x for x in self._compiled if callable(x[0])]
@@ -155,6 +213,15 @@ class Programs:
 
         moved: TrainState = jax.tree.unflatten(structure, map(placed, leaves, self._shardings))
         return moved
+
+
+def _check_params(given: PyTree, expected: PyTree) -> None:
+    if difference := first_difference(given, expected, "params"):
+        place, has, needs = difference
+        raise ValueError(
+            f"{place} is {has} in what evaluate was given, but {needs} in the state. Pass a tree "
+            f"like step.params(state), with floats only where that has floats."
+        )
 
 
 def _check_sites(layout: Layout, rounds: Rounds | None) -> None:

@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import jax
@@ -12,8 +12,9 @@ from jax.sharding import PartitionSpec as P
 
 from gradreduce.core.axis import Axis, AxisName
 from gradreduce.core.paths import PyTree, by_path
-from gradreduce.reducer import DistributedGradReducer
+from gradreduce.reducer import DistributedGradReducer, ReducerState
 from gradreduce.sparse import Rows
+from gradreduce.training._diagnosis import LeafNorms, measure
 from gradreduce.training._gradient import LossOutputs, checked_outputs
 from gradreduce.training._layout import StoredState, shared_out, slow_axes
 from gradreduce.training._mapping import map_replicas
@@ -87,11 +88,8 @@ class Step:
 
         `splits` says how the batch and the shared arguments lie on the mesh.
         """
-        gradient, own = self._gradient(state), self.stored.splits(state)
-        inputs = Inputs(state.params, batch, (_read_by_loss(state), shared))
-        input_splits = Inputs(own.params, splits[0], (_read_by_loss(own), splits[1]))
-        loss_scale = self.stored.without_replica_axis(state.loss_scale, ".loss_scale")
-        scale = None if loss_scale is None else loss_scale.scale
+        gradient = self._gradient(state)
+        inputs, input_splits, scale = self._loss_arguments(splits, state, batch, shared)
         reduced = gradient(state.opt_state.reducer, inputs, input_splits, scale)
         after, report = self._update(state, reduced, gradient, (inputs, scale), input_splits)
         return after, reduced.aux, report
@@ -102,6 +100,23 @@ class Step:
         after, report = self._update(state, reduced, gradient, None, None)
         return after, None, report
 
+    def diagnose(
+        self, splits: tuple[PyTree, PyTree], state: TrainState, batch: PyTree, shared: Frozen
+    ) -> dict[str, LeafNorms]:
+        """Reduces the batch's gradient as a window of its own after any warm-up, and exactly."""
+        gradient = self._gradient(state)
+        arguments = self._loss_arguments(splits, state, batch, shared)
+
+        def reduced(before: ReducerState | None, **options: Any) -> PyTree:
+            reducer = replace(self.reducer, accumulation_steps=1, warmup_steps=0, **options)
+            shards = replace(gradient.shards, reducer=reducer)
+            grads = replace(gradient, shards=shards)(before, *arguments).grads
+            return without(grads, shards.local)
+
+        before = state.opt_state.reducer._replace(accumulated={}, weight=None)
+        exact = reduced(None, compression="none", compress_over=None)
+        return measure(gradient.shards, before, reduced(before), exact)
+
     def shards(self, params: PyTree) -> Shards:
         """`params` have no replica axis."""
         grid, layout, local = self.stored.grid, self.stored.layout, self.update.traits.local
@@ -111,6 +126,16 @@ class Step:
             for path, x in by_path(without(params, local)).items():
                 specs[path] = shared_out(grid, x.shape, specs.get(path, P()), axes)
         return Shards(grid, self.reducer, specs, local).with_state_in(layout, REDUCER)
+
+    def _loss_arguments(
+        self, splits: tuple[PyTree, PyTree], state: TrainState, batch: PyTree, shared: Frozen
+    ) -> tuple[Inputs, Inputs, Array | None]:
+        """What the loss reads, how that lies on the mesh, and the loss scale."""
+        own = self.stored.splits(state)
+        inputs = Inputs(state.params, batch, (_read_by_loss(state), shared))
+        input_splits = Inputs(own.params, splits[0], (_read_by_loss(own), splits[1]))
+        loss_scale = self.stored.without_replica_axis(state.loss_scale, ".loss_scale")
+        return inputs, input_splits, None if loss_scale is None else loss_scale.scale
 
     def _gradient(self, state: TrainState) -> ReducedGradient:
         return ReducedGradient(

@@ -21,20 +21,23 @@ from jax import Array, lax
 from jax.extend import core
 from jax.sharding import PartitionSpec as P
 
+from gradreduce.core.axis import Axis
 from gradreduce.core.paths import PyTree, by_path
 from gradreduce.reducer import ReducerState, starts_window, treatments
+from gradreduce.training._diagnosis import LeafNorms, measure
 from gradreduce.training._jaxprs import collective_axes
 from gradreduce.training._layout import StoredState, follow_parameters, shared_out
-from gradreduce.training._local_steps import Rounds, widened
+from gradreduce.training._local_steps import Rounds, difference, widened
 from gradreduce.training._loss_scale import NO_SCALING, OverflowWatch, first_scale
 from gradreduce.training._mesh import Layout, ReplicaMesh, restacked, unstacked
-from gradreduce.training._partition import Frozen, map_by_path, with_leaves, without
+from gradreduce.training._partition import Frozen, average, map_by_path, with_leaves, without
 from gradreduce.training._replica_step import Loss, Step
 from gradreduce.training._shards import Shards
 from gradreduce.training._state import TrainState
 from gradreduce.training._update import Report, Update
 
 _ROUND_REDUCER = ".round.reducer"
+ROUND_SCOPE = "gradreduce.round_ends"  # By it `TrainStep.traffic` finds what runs once a round.
 
 Result = tuple[TrainState, PyTree, Report]
 
@@ -94,9 +97,7 @@ class SiteSteps:
         self, splits: tuple[PyTree, PyTree], state: TrainState, batch: PyTree, shared: Frozen
     ) -> Result:
         def one_site(state: TrainState, batch: PyTree, shared: Frozen) -> Result:
-            step = functools.partial(self._step, splits)
-            site, aux, report = self._run_apart(step, self._as_site(state), batch, shared)
-            state = self._with_site(state, site, self._is_between_windows(site), report.weight)
+            state, aux, report = self._step_site(splits, state, batch, shared)
             state, is_lost = self._end_round_after(self.rounds.options.every, state)
             metrics = report.metrics._replace(skipped=report.metrics.skipped | is_lost)
             return state, aux, Report(metrics, _outcome(report.outcome, is_lost), None)
@@ -107,15 +108,34 @@ class SiteSteps:
         """Ends a short window and a short round. It is called as a step is, but with no batch."""
 
         def one_site(state: TrainState, *unused: None) -> Result:
-            outcome = None
-            if self.update.accumulates:
-                ends_window = ~self._is_between_windows(state)  # An empty one is no step.
-                site, _, (_, outcome, _) = self._step.flush(None, self._as_site(state))
-                state = self._with_site(state, site, ends_window, batch_weight=0)
+            state, outcome = self._end_window(state)
             state, is_lost = self._end_round_after(1, state)
             return state, None, Report(None, _outcome(outcome, is_lost), None)
 
         return self._on_sites(one_site, state, None, None)
+
+    def diagnose(
+        self, splits: tuple[PyTree, PyTree], state: TrainState, batch: PyTree, shared: Frozen
+    ) -> dict[str, LeafNorms]:
+        """Takes one more step, and averages the sites' changes both compressed and exactly."""
+        reducer = dataclasses.replace(self.rounds.reducer, warmup_steps=0)
+        warm = dataclasses.replace(self, rounds=Rounds(self.rounds.options, reducer))
+
+        def one_site(state: TrainState, batch: PyTree, shared: Frozen) -> Any:
+            after, _ = self._end_window(self._step_site(splits, state, batch, shared)[0])
+            own, round = unstacked((after.site_params, after.round))
+            start = self._within_site.without_replica_axis(_averaged_params(after), ".params")
+            # A residual is left by whole rounds, so the change so far is stretched to one.
+            stretch = self.rounds.options.every / round.steps
+            change = jax.tree.map(lambda x, y: stretch * difference(x, y), start, own)
+            _, compressed, _ = warm._exchange(round.reducer, change, round.weight)
+            exact = average(change, round.weight, Axis.bind(self.rounds.sites))
+            return state, None, (compressed, exact)
+
+        assert state.round is not None
+        means: PyTree = self._on_sites(one_site, state, batch, shared)[2]
+        compressed, exact = means
+        return measure(self._round_shards(exact), state.round.reducer, compressed, exact)
 
     @functools.cached_property
     def _within_site(self) -> StoredState:
@@ -150,6 +170,14 @@ class SiteSteps:
         )
         state = reordered(state, by_site, by_replica, is_state=True)
         return state, reordered(aux, by_site, by_replica), report
+
+    def _step_site(
+        self, splits: tuple[PyTree, PyTree], state: TrainState, batch: PyTree, shared: Frozen
+    ) -> Result:
+        step = functools.partial(self._step, splits)
+        site, aux, report = self._run_apart(step, self._as_site(state), batch, shared)
+        state = self._with_site(state, site, self._is_between_windows(site), report.weight)
+        return state, aux, report
 
     def _run_apart(self, step: Callable[..., Result], *args: PyTree) -> Result:
         """Calls `step`, unless it would make a site wait for another."""
@@ -214,10 +242,17 @@ class SiteSteps:
         flag: Array = self._within_site.grid.first_rows(flags, P())
         return flag
 
+    def _end_window(self, state: TrainState) -> tuple[TrainState, Array | None]:
+        """Takes a step with the gradients that have accumulated, and gives its outcome."""
+        if not self.update.accumulates:
+            return state, None
+        ends_window = ~self._is_between_windows(state)  # An empty one is no step.
+        site, _, (_, outcome, _) = self._step.flush(None, self._as_site(state))
+        return self._with_site(state, site, ends_window, batch_weight=0), outcome
+
     def _end_round_after(self, steps: int, state: TrainState) -> tuple[TrainState, Array]:
         """Ends the round if it holds that many steps, and tells whether this site's were lost."""
-        stored, averaged = self._within_site, by_path(state.site_params)
-        others = by_path(state.params).keys() - averaged.keys()
+        stored = self._within_site
 
         def end(parts: PyTree) -> tuple[PyTree, Array]:
             shared = (
@@ -234,12 +269,13 @@ class SiteSteps:
 
         assert state.round is not None
         own = state.site_params, state.site_model_state, state.round
-        (params, model_state, *own), is_lost = lax.cond(
-            state.round.steps[0] >= steps,
-            end,
-            lambda parts: (parts, jnp.bool_(False)),
-            (without(state.params, others), state.model_state, *own),
-        )
+        with jax.named_scope(ROUND_SCOPE):
+            (params, model_state, *own), is_lost = lax.cond(
+                state.round.steps[0] >= steps,
+                end,
+                lambda parts: (parts, jnp.bool_(False)),
+                (_averaged_params(state), state.model_state, *own),
+            )
         return state._replace(
             params=with_leaves(state.params, params),
             model_state=model_state,
@@ -250,12 +286,20 @@ class SiteSteps:
 
     def _exchange(self, state: ReducerState, change: PyTree, weight: Array) -> Any:
         """Each device sends its own shard of the change."""
-        grid = ReplicaMesh(self.stored.grid.mesh, (), self.rounds.sites)
-        shards = _round_shards(grid, self.rounds, self.stored.layout, change)
+        shards = self._round_shards(change)
         send = functools.partial(self.rounds.exchange, self.rounds.sites)
         state, change, weight = restacked((state, change, weight))
         after, mean, flags = shards.exchange(send, state, change, weight, P(), P())
         return unstacked(after), mean, flags
+
+    def _round_shards(self, change: PyTree) -> Shards:
+        grid = ReplicaMesh(self.stored.grid.mesh, (), self.rounds.sites)
+        return _round_shards(grid, self.rounds, self.stored.layout, change)
+
+
+def _averaged_params(state: TrainState) -> PyTree:
+    """The shared parameters without the local and frozen ones, which sites do not average."""
+    return without(state.params, by_path(state.params).keys() - by_path(state.site_params).keys())
 
 
 def _outcome(of_step: Array | None, is_lost: Array) -> Array:

@@ -16,6 +16,7 @@ from gradreduce.core.paths import PyTree
 from gradreduce.reducer import DistributedGradReducer
 from gradreduce.sparse import Rows
 from gradreduce.training._agreement import check_agreement, check_same_examples
+from gradreduce.training._diagnosis import Diagnosis, interpret
 from gradreduce.training._evaluate import mean_over
 from gradreduce.training._feeding import Feeder, find_mesh
 from gradreduce.training._first_state import Start, first_state
@@ -27,6 +28,7 @@ from gradreduce.training._partition import Frozen, combine, partition
 from gradreduce.training._programs import Function, Programs
 from gradreduce.training._replica_step import Loss
 from gradreduce.training._state import Metrics, TrainState
+from gradreduce.training._traffic import StepTraffic
 from gradreduce.training._traits import offered_traits
 from gradreduce.training._update import Update
 
@@ -146,15 +148,10 @@ class TrainStep:
         self, state: TrainState, batch: PyTree, *shared: PyTree
     ) -> tuple[TrainState, Metrics]:
         """Takes one step, or one micro-step where the reducer accumulates."""
-        programs, feeder = self._programs_for(state), self._feeder
-        parts, placed = feeder.split(batch), feeder.shared(shared, programs.slow_axes)
-        if feeder.spans_processes and (form := _form((parts, placed))) not in self._agreed:
-            check_agreement(batch, name="batch")
-            check_agreement(placed.arrays, name="shared")
-            check_same_examples(parts, feeder.grid)
-            self._agreed.add(form)
+        programs = self._programs_for(state)
+        parts, placed = self._agreed_inputs(programs, batch, shared)
         state, aux, metrics = self._advance(programs, "__call__", state, parts, placed)
-        return state, programs.of_first_site(metrics)._replace(aux=feeder.readable(aux))
+        return state, programs.of_first_site(metrics)._replace(aux=self._feeder.readable(aux))
 
     def flush(self, state: TrainState) -> TrainState:
         """Ends a short window, and a short round of local steps, as at the end of an epoch.
@@ -178,22 +175,29 @@ class TrainStep:
         fn: Callable[..., PyTree],
         batches: Iterable[PyTree],
         *shared: PyTree,
+        params: PyTree = None,
     ) -> PyTree:
         """The mean of `fn` over the examples in all processes' `batches`, as float64.
 
         `fn(params, batch, *shared)` gives a pytree of arrays with one row for each example. Batches
         may have any lengths, and processes any number of them. Every process must call this.
+        `params`, such as an average of the weights, is scored in place of the state's parameters.
 
         >>> step = gr.TrainStep(lambda w, x: w * x.mean(), optax.sgd(1))
         >>> batches = [np.array([1.0, 2.0, 3.0]), np.array([6.0])]
         >>> float(step.evaluate(step.init(2.0), lambda w, x: w * x, batches))
         6.0
+        >>> float(step.evaluate(step.init(2.0), lambda w, x: w * x, batches, params=0.5))
+        1.5
         """
         if not callable(fn):
             raise TypeError(f"fn must be a function of the parameters and a batch; got {fn!r}.")
         if isinstance(batches, dict):
             raise TypeError("batches must be a list or an iterator of batches. Pass [batch].")
         programs, feeder, is_first = self._programs_for(state), self._feeder, True
+        if params is not None:
+            refuse_live_modules(params, "params")
+            state = programs.with_params(state, params)
 
         def sums(padded: PyTree) -> PyTree:
             nonlocal is_first
@@ -215,6 +219,34 @@ class TrainStep:
         """
         programs, feeder = self._programs_for(state), self._feeder
         return programs.lower(state, feeder.split(batch), feeder.shared(shared, programs.slow_axes))
+
+    def traffic(self, state: TrainState, batch: PyTree, *shared: PyTree) -> StepTraffic:
+        """All that one device sends in a step, by mesh axis. It compiles the step and runs nothing.
+
+        It is averaged over a window or a round, and describes the steps after any warm-up.
+
+        >>> step = gr.TrainStep(lambda w, x: w.sum() * x.mean(), optax.sgd(1))
+        >>> step.traffic(step.init(jnp.zeros(1000)), np.ones(8)).by_axis
+        {'data': 7007}
+        """
+        programs, feeder = self._programs_for(state), self._feeder
+        parts, placed = feeder.split(batch), feeder.shared(shared, programs.slow_axes)
+        return programs.traffic(state, parts, placed)
+
+    def diagnose(self, state: TrainState, batch: PyTree, *shared: PyTree) -> Diagnosis:
+        """What compression does to this batch's gradient. The state is not changed or donated.
+
+        It runs a program of its own, which every process must call. With `LocalSteps` it examines
+        what is compressed there: the sites' change in the current round.
+
+        >>> reducer = gr.DistributedGradReducer(compression="2bit")  # Its threshold is 0.5.
+        >>> step = gr.TrainStep(lambda w, x: w.sum() * x.mean(), optax.sgd(1), reducer)
+        >>> step.diagnose(step.init(jnp.zeros(64)), np.full(8, 2.0)).error
+        0.75
+        """
+        programs = self._programs_for(state)
+        parts, placed = self._agreed_inputs(programs, batch, shared)
+        return interpret(self._run(programs, "diagnose", state, parts, placed))
 
     def params(self, state: TrainState) -> PyTree:
         """A copy of the parameters, sharded as they were given.
@@ -272,6 +304,34 @@ class TrainStep:
             self._programs[form] = programs
         return programs
 
+    def _agreed_inputs(
+        self, programs: Programs, batch: PyTree, shared: tuple[PyTree, ...]
+    ) -> tuple[PyTree, Frozen]:
+        """Puts the arguments on the devices. All processes must agree on any new shapes."""
+        feeder = self._feeder
+        parts, placed = feeder.split(batch), feeder.shared(shared, programs.slow_axes)
+        if feeder.spans_processes and (form := _form((parts, placed))) not in self._agreed:
+            check_agreement(batch, name="batch")
+            check_agreement(placed.arrays, name="shared")
+            check_same_examples(parts, feeder.grid)
+            self._agreed.add(form)
+        return parts, placed
+
+    def _run(
+        self,
+        programs: Programs,
+        method: Function,
+        state: TrainState,
+        batch: PyTree,
+        shared: Frozen | None,
+    ) -> PyTree:
+        if self._feeder.job.mesh.devices.flat[0].platform == "cpu":
+            # JAX 0.10 deadlocks when the collectives of many queued steps take all its threads.
+            jax.block_until_ready(state.step)
+        if self._feeder.spans_processes:
+            cluster.count_step(_form((batch, shared))[1])
+        return programs.run(method, state, batch, shared)
+
     def _advance(
         self,
         programs: Programs,
@@ -280,12 +340,7 @@ class TrainStep:
         batch: PyTree,
         shared: Frozen | None,
     ) -> tuple[TrainState, PyTree, Metrics]:
-        if self._feeder.job.mesh.devices.flat[0].platform == "cpu":
-            # JAX 0.10 deadlocks when the collectives of many queued steps take all its threads.
-            jax.block_until_ready(state.step)
-        if self._feeder.spans_processes:
-            cluster.count_step(_form((batch, shared))[1])
-        state, aux, (metrics, outcome, _) = programs.run(method, state, batch, shared)
+        state, aux, (metrics, outcome, _) = self._run(programs, method, state, batch, shared)
         if outcome is not None and not isinstance(outcome, jax.core.Tracer):
             # No later call may follow a flush to pass its warning on.
             self._overflows.note(jax.block_until_ready(outcome) if method == "flush" else outcome)

@@ -67,6 +67,15 @@ def test_traffic_is_what_the_kernel_counts(processes, names):
     assert ratios == pytest.approx(dict.fromkeys(names, 1), abs=0.1)
 
 
+@pytest.mark.slow
+@pytest.mark.skipif(sys.platform != "linux", reason="reads Linux's TCP counters")
+def test_a_steps_traffic_is_what_the_kernel_counts():
+    found = agreed_by(2, jobs.run(SCRIPTS / "step_traffic.py"))
+    assert found["ratios"] == pytest.approx(dict.fromkeys(found["ratios"], 1), abs=0.1)
+    # Gradients of 1 and 3 are both sent as 0.5. Each rank's local leaf meets its own example.
+    assert (found["error"], found["value"]) == pytest.approx((0.75, 2 * (1 * 1 + 3 * 3) / 2))
+
+
 DISAGREEMENTS = """
 import json, numpy as np, optax, gradreduce as gr
 gr.init()

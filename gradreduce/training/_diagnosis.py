@@ -1,0 +1,152 @@
+"""Measures what compression does to a gradient, and says what to change where it does harm."""
+
+import html
+import math
+from dataclasses import dataclass, field
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+from gradreduce.core.dtypes import widen
+from gradreduce.core.paths import PyTree, by_path
+from gradreduce.core.row_tensor import RowTensor, is_rows, map_values
+from gradreduce.core.tables import Table, as_html, as_text
+from gradreduce.reducer import ReducerState, compressors
+from gradreduce.training._shards import Shards
+
+_MOST_ROWS_SHOWN = 20
+# A residual of this many gradients delays updates for as long as Adam's usual momentum lasts.
+_LARGEST_HARMLESS_RESIDUAL = 10
+
+
+@jax.tree_util.register_dataclass
+@dataclass(frozen=True)
+class LeafNorms:
+    """The Euclidean norms of one leaf's exact gradient, of its error and of its residual."""
+
+    exact: Array
+    error: Array
+    residual: Array | None
+    shape: str = field(metadata={"static": True})
+    compressor: str = field(metadata={"static": True})
+    remedy: str = field(metadata={"static": True})
+
+
+def measure(
+    shards: Shards, state: ReducerState, compressed: PyTree, exact: PyTree
+) -> dict[str, LeafNorms]:
+    """Compares two reduced gradients, under jit. `state` is stacked by replica."""
+    reducer, norms = shards.reducer, {}
+    sent, wanted = by_path(compressed, is_rows), by_path(exact, is_rows)
+    for path, algorithm in compressors(reducer, shards.shard_shapes(exact)).items():
+        grad, residual = wanted[path], None
+        if algorithm._has_residual and not is_rows(grad):
+            # The replicas' residuals may cancel. What the model still lacks is their reduction.
+            stacked = state.compressor[path]["residual"]
+            divisor = (reducer.degree or len(stacked)) if reducer.mean else 1
+            residual = _norm(stacked.sum(0) / divisor)
+        norms[path] = LeafNorms(
+            exact=_norm(_values(grad)),
+            error=_norm(_values(sent[path]) - _values(grad)),
+            residual=residual,
+            shape=f"{grad.dtype}{list(grad.dense_shape if is_rows(grad) else grad.shape)}",
+            compressor=repr(algorithm),
+            remedy=algorithm._remedy_for_delay,
+        )
+    return norms
+
+
+def _values(grad: Array | RowTensor) -> Array:
+    if isinstance(grad, RowTensor):
+        return map_values(widen, grad).coalesce().values
+    return widen(grad)
+
+
+def _norm(x: Array) -> Array:
+    largest = jnp.max(jnp.abs(x), initial=0)  # The squares of a small gradient would underflow.
+    return largest * jnp.sqrt(jnp.sum((jnp.abs(x) / jnp.where(largest > 0, largest, 1)) ** 2))
+
+
+@dataclass(frozen=True, repr=False)
+class Diagnosis:
+    """What compression does to one batch's gradient. It prints as a table, worst leaf first.
+
+    Leaves go by their paths, such as "['dense']['kernel']". Local and frozen ones are left out.
+
+    Attributes:
+        error: `|compressed - exact| / |exact|` over all leaves, in the Euclidean norm.
+        errors: The same for each leaf, largest first.
+        residuals: `|residual| / |exact|` for each leaf that has a residual.
+        advice: What to change, with one entry for each finding. It is empty if all is well.
+    """
+
+    error: float
+    errors: dict[str, float] = field(hash=False)
+    residuals: dict[str, float] = field(hash=False)
+    advice: tuple[str, ...]
+    _leaves: dict[str, LeafNorms] = field(compare=False)
+
+    def _table(self) -> Table:
+        table = [("leaf", "shape", "sent as", "exact norm", "error", "residual / exact")]
+        for path, error in list(self.errors.items())[:_MOST_ROWS_SHOWN]:
+            leaf = self._leaves[path]
+            residual = f"{self.residuals[path]:,.2f}" if path in self.residuals else ""
+            names = f"params{path}", leaf.shape, leaf.compressor
+            table.append((*names, f"{leaf.exact:.3g}", f"{error:,.2%}", residual))
+        if len(self.errors) > _MOST_ROWS_SHOWN:
+            table.append((f"{len(self.errors) - _MOST_ROWS_SHOWN} more", "", "", "", "", ""))
+        total = math.hypot(*(leaf.exact for leaf in self._leaves.values()))
+        return [*table, ("all", "", "", f"{total:.3g}", f"{self.error:,.2%}", "")]
+
+    def __repr__(self) -> str:
+        return "\n".join([as_text(self._table(), text_columns=3), *self.advice])
+
+    def _repr_html_(self) -> str:
+        return as_html(self._table()) + "".join(f"<p>{html.escape(x)}</p>" for x in self.advice)
+
+
+def interpret(norms: dict[str, LeafNorms]) -> Diagnosis:
+    """Turns the results of `measure` into ratios and advice."""
+    leaves: dict[str, LeafNorms] = jax.tree.map(float, norms)
+    errors = {path: _ratio(x.error, x.exact) for path, x in leaves.items()}
+    residuals = {
+        path: _ratio(x.residual, x.exact) for path, x in leaves.items() if x.residual is not None
+    }
+    error = _ratio(
+        math.hypot(*(x.error for x in leaves.values())),
+        math.hypot(*(x.exact for x in leaves.values())),
+    )
+    errors, residuals = _largest_first(errors), _largest_first(residuals)
+    return Diagnosis(error, errors, residuals, tuple(_advice(leaves, residuals)), leaves)
+
+
+def _advice(leaves: dict[str, LeafNorms], residuals: dict[str, float]) -> list[str]:
+    advice = []
+    if spoilt := [path for path, x in leaves.items() if not math.isfinite(x.exact)]:
+        advice.append(
+            f"The exact gradient of params{spoilt[0]} is not finite, so compression is not the "
+            f"cause. Check this batch, the loss and any loss scale."
+        )
+    late: dict[str, list[str]] = {}
+    for path, ratio in residuals.items():
+        # A leaf that this batch does not use has no gradient to compare its residual with.
+        if ratio > _LARGEST_HARMLESS_RESIDUAL and leaves[path].exact > 0:
+            late.setdefault(leaves[path].compressor, []).append(path)
+    for compressor, (worst, *others) in late.items():
+        more = f" The same holds for {len(others)} more of the leaves."
+        advice.append(
+            f"The residual of params{worst} is {residuals[worst]:,.0f} times its gradient, so "
+            f"{compressor} is holding updates back for many steps.{more if others else ''} "
+            f"{leaves[worst].remedy} To switch in mid-run, restore a checkpoint with "
+            f"reset_reducer=True."
+        )
+    return advice
+
+
+def _ratio(part: float | Array, whole: float | Array) -> float:
+    return float(part / whole if whole else math.inf if part else 0)
+
+
+def _largest_first(values: dict[str, float]) -> dict[str, float]:
+    return dict(sorted(values.items(), key=lambda x: -math.inf if math.isnan(x[1]) else -x[1]))

@@ -1,0 +1,105 @@
+"""Counts what a compiled training step sends, by the mesh axis that it crosses."""
+
+import collections
+from collections.abc import Hashable, Iterable
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+import numpy as np
+from jax.sharding import Mesh
+
+from gradreduce.core.tables import Table, as_html, as_text
+from gradreduce.training._hlo import Collective
+from gradreduce.training._mesh import Names
+
+
+class _Row(NamedTuple):
+    axis: Hashable
+    operation: str
+    nbytes: float
+    rounds: float
+
+
+@dataclass(frozen=True, repr=False)
+class StepTraffic:
+    """All that one device sends in a call of a `TrainStep`. It prints as a table.
+
+    The figures are means over the devices, and over the calls in a window or a round.
+
+    Attributes:
+        bytes_per_step: The bytes of gradients, gathered parameters, activations and metrics.
+        by_axis: Those bytes by the mesh axis that they cross.
+        rounds_per_step: The number of collectives. Each waits for at least one round trip.
+        rounds_by_axis: The number of those that cross each axis.
+    """
+
+    bytes_per_step: int
+    by_axis: dict[Hashable, int] = field(hash=False)
+    rounds_per_step: float
+    rounds_by_axis: dict[Hashable, float] = field(hash=False)
+    _rows: tuple[_Row, ...]
+
+    def _table(self) -> Table:
+        rows = [(repr(x.axis), *x[1:]) for x in sorted(self._rows, key=lambda x: -x.nbytes)]
+        if len({row.axis for row in self._rows}) > 1:
+            rows += [
+                (repr(name), "all", nbytes, self.rounds_by_axis[name])
+                for name, nbytes in self.by_axis.items()
+            ]
+        rows.append(("total", "", self.bytes_per_step, self.rounds_per_step))
+        return [
+            ("axis", "collective", "bytes per step", "round trips per step"),
+            *((axis, kind, f"{nbytes:,.0f}", f"{count:.2f}") for axis, kind, nbytes, count in rows),
+        ]
+
+    def __repr__(self) -> str:
+        return as_text(self._table(), text_columns=2)
+
+    def _repr_html_(self) -> str:
+        return as_html(self._table())
+
+
+def count_traffic(collectives: Iterable[Collective], mesh: Mesh, slow_axes: Names) -> StepTraffic:
+    """Bytes between devices that differ along several axes count for the slowest of those."""
+    processes = np.vectorize(lambda device: device.process_index)(mesh.devices)
+    spans_processes = [np.diff(processes, axis=i).any() for i in range(processes.ndim)]
+    names = mesh.axis_names
+    slowest_first = sorted(
+        range(len(names)), key=lambda i: (names[i] not in slow_axes, not spans_processes[i])
+    )
+    places = np.stack(np.unravel_index(np.arange(mesh.size), mesh.devices.shape), 1)
+    sent: dict[tuple[Hashable, str], float] = collections.defaultdict(float)
+    rounds: dict[tuple[Hashable, str], float] = collections.defaultdict(float)
+    all_rounds = 0.0
+    for collective in collectives:
+        sources, targets, nbytes = _transfers(collective)
+        differs = (places[sources] != places[targets])[:, slowest_first]
+        crossed = np.bincount(differs[differs.any(1)].argmax(1))
+        all_rounds += collective.runs * bool(crossed.any())
+        for position in np.flatnonzero(crossed):
+            key = names[slowest_first[position]], collective.operation
+            sent[key] += collective.runs * nbytes * int(crossed[position]) / mesh.size
+            rounds[key] += collective.runs
+    rows = tuple(_Row(*key, sent[key], rounds[key]) for key in sent)
+    by_axis = {name: round(sum(x.nbytes for x in rows if x.axis == name)) for name in names}
+    rounds_by_axis = {name: float(sum(x.rounds for x in rows if x.axis == name)) for name in names}
+    return StepTraffic(sum(by_axis.values()), by_axis, all_rounds, rounds_by_axis, rows)
+
+
+def _transfers(collective: Collective) -> tuple[np.ndarray, np.ndarray, float]:
+    """The senders, their receivers, and the bytes that pass between each such pair.
+
+    Sums and gathers go round a ring, as in Gloo and NCCL.
+    """
+    operation, nbytes = collective.operation, collective.nbytes
+    if operation == "collective-permute":
+        sources, targets = np.array(collective.groups, int).reshape(-1, 2).T
+        return sources, targets, nbytes
+    groups = np.array(collective.groups)
+    size = groups.shape[1]
+    if operation.endswith("all-to-all"):
+        return groups.repeat(size, 1).ravel(), np.tile(groups, size).ravel(), nbytes / size
+    if operation == "collective-broadcast":
+        return groups[:, :-1].ravel(), groups[:, 1:].ravel(), nbytes
+    part = {"all-gather": 1, "reduce-scatter": 1 / size, "all-reduce": 2 / size}[operation]
+    return groups.ravel(), np.roll(groups, -1, 1).ravel(), nbytes * part * (size - 1)
