@@ -254,6 +254,13 @@ class SiteSteps:
         """Ends the round if it holds that many steps, and tells whether this site's were lost."""
         stored = self._within_site
 
+        def as_stored(site_params: PyTree) -> PyTree:
+            # Each device steps only the part that it sends. Left to itself, the compiler would
+            # keep such parts on both sides of the cond, and so join them on every step.
+            splits = stored.splits(site_params, ".site_params")
+            specs = jax.tree.map(lambda x: P(None, *x.spec), splits)
+            return lax.with_sharding_constraint(site_params, specs)
+
         def end(parts: PyTree) -> tuple[PyTree, Array]:
             shared = (
                 stored.without_replica_axis(parts[0], ".params"),
@@ -261,14 +268,16 @@ class SiteSteps:
             )
             *own, round = unstacked(parts[2:])
             ended = self.rounds.end(round, shared, (own[0], own[1]), self._exchange)
+            site_params = as_stored(restacked(ended.params))
             return (
-                stored.with_replica_axis(ended.params, ".params"),
+                stored.with_replica_axis(unstacked(site_params), ".params"),
                 stored.with_replica_axis(ended.model_state, ".model_state"),
-                *restacked((ended.params, ended.model_state, ended.round)),
+                site_params,
+                *restacked((ended.model_state, ended.round)),
             ), ended.is_lost
 
         assert state.round is not None
-        own = state.site_params, state.site_model_state, state.round
+        own = as_stored(state.site_params), state.site_model_state, state.round
         with jax.named_scope(ROUND_SCOPE):
             (params, model_state, *own), is_lost = lax.cond(
                 state.round.steps[0] >= steps,
