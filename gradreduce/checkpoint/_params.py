@@ -9,19 +9,22 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
+from numpy.typing import NDArray
 
 from gradreduce.checkpoint._leaves import Leaf, data_type, paths_of
 from gradreduce.checkpoint._restoring import built, has_dtype, mismatch
 from gradreduce.checkpoint._stored import Stored, whole
 
 _NAMED_PARAMS = re.compile(r"""[^"]*?(\.params\b|\['params'\])""")
-_KEY_KINDS = "threefry2x32", "rbg", "unsafe_rbg"
+_KEY_KINDS = "threefry2x32", "rbg", "unsafe_rbg", "threefry4x32", "philox2x32", "philox4x32"
+# What a TrainStep and Flax Linen call the state that a model needs beside its parameters.
+_MODEL_STATE_NAMES = "model_state", "batch_stats"
 
 
 def params_as_saved(stored: Stored) -> Any:
     prefix = _only(_named_prefixes(stored))
     leaves = _under(stored, prefix)
-    is_nnx = all(path.endswith(".value") for path in leaves)
+    is_nnx = _is_nnx(leaves)
     kinds = {
         _keys(path.removeprefix(prefix)): kind
         for path, kind in stored.containers.items()
@@ -34,8 +37,8 @@ def params_as_saved(stored: Stored) -> Any:
 
     for keys in kinds:
         node_at(("root", *keys))
-    for path, source in leaves.items():
-        *parents, last = "root", *_keys(path.removesuffix(".value") if is_nnx else path)
+    for source, keys in _keys_by_source(leaves).items():
+        *parents, last = "root", *keys
         node_at(tuple(parents))[last] = _on_host(stored, source)
 
     def shaped(node: Any, keys: tuple[Any, ...]) -> Any:
@@ -50,6 +53,20 @@ def params_as_saved(stored: Stored) -> Any:
         return {"list": items, "tuple": tuple(items), "none": None}[kind]
 
     return shaped(root["root"], ())
+
+
+def model_leaves(stored: Stored) -> dict[str, tuple[Any, ...]]:
+    """The keys that lead to each parameter, and to any model state beside them, by stored path.
+
+    A parameter's keys are those of `params_as_saved`. Model state has its field's name in front.
+    """
+    prefix = _only(_named_prefixes(stored))
+    found = _keys_by_source(_under(stored, prefix))
+    before, _, after = prefix.rpartition("params")
+    for name in _MODEL_STATE_NAMES:
+        state = _keys_by_source(_under(stored, before + name + after))
+        found |= {source: (name, *keys) for source, keys in state.items()}
+    return found
 
 
 def params_like(stored: Stored, like: Any) -> Any:
@@ -140,8 +157,9 @@ def _only(prefixes: list[str]) -> str:
     if len(nearest) != 1:
         found = " and ".join(f"state{prefix}" for prefix in nearest) or "no field named params"
         raise ValueError(
-            f"Cannot tell which leaves are the parameters: the checkpoint has {found}. Pass like= "
-            f"shaped as only they are, or save them under the key 'params'."
+            f"Cannot tell which leaves are the parameters: the checkpoint has {found}. Call "
+            f"gr.restore_params with like= shaped as only they are, or save them under the key "
+            f"'params'."
         )
     return nearest[0]
 
@@ -165,6 +183,17 @@ def _is_under(path: str, prefix: str) -> bool:
     return path.startswith(prefix) and path[len(prefix) :][:1] in ("", ".", "[")
 
 
+def _is_nnx(leaves: dict[str, str]) -> bool:
+    """Flax NNX keeps every array in a variable, under the attribute `value`."""
+    return all(path.endswith(".value") for path in leaves)
+
+
+def _keys_by_source(leaves: dict[str, str]) -> dict[str, tuple[Any, ...]]:
+    """For what `_under` returns, the keys of each leaf by its stored path."""
+    suffix = ".value" if _is_nnx(leaves) else ""
+    return {source: _keys(path.removesuffix(suffix)) for path, source in leaves.items()}
+
+
 def _keys(path: str) -> tuple[Any, ...]:
     """Undoes `jax.tree_util.keystr`, whose result reads as Python."""
 
@@ -180,15 +209,35 @@ def _keys(path: str) -> tuple[Any, ...]:
             ast.parse("_" + re.sub(r"\[<flat index (\d+)>\]", r"[\1]", path), mode="eval").body
         )
     except (SyntaxError, ValueError) as error:
-        raise ValueError(f"params{path} has keys that are not plain values. Pass like=.") from error
+        raise ValueError(
+            f"The path {path} has keys that are not plain values. Call gr.restore_params with "
+            f"like=."
+        ) from error
+
+
+def read_data(stored: Stored, path: str) -> NDArray[Any]:
+    """A whole leaf, with random keys as their data. It needs no device."""
+    entry = stored.entries[path]
+    element = data_type(_key_dtype(stored, path) or jnp.dtype(entry.dtype))
+    out = np.empty(entry.stored_shape + element.shape, element.dtype)
+    stored.read(path, whole(entry.stored_shape), out)
+    return out
 
 
 def _on_host(stored: Stored, path: str) -> Any:
-    entry = stored.entries[path]
-    key = None
-    if entry.dtype.startswith("key"):
-        key = {str(x): x for x in map(jax.random.key_dtype, _KEY_KINDS)}[entry.dtype]
-    element = data_type(key or jnp.dtype(entry.dtype))
-    out = np.empty(entry.stored_shape + element.shape, element.dtype)
-    stored.read(path, whole(entry.stored_shape), out)
-    return out if key is None else jax.random.wrap_key_data(jnp.asarray(out), dtype=key)
+    data, key = read_data(stored, path), _key_dtype(stored, path)
+    return data if key is None else jax.random.wrap_key_data(jnp.asarray(data), dtype=key)
+
+
+def _key_dtype(stored: Stored, path: str) -> Any:
+    """The leaf's dtype if it holds random keys, and otherwise None."""
+    name = stored.entries[path].dtype
+    if not name.startswith("key"):
+        return None
+    for dtype in map(jax.random.key_dtype, _KEY_KINDS):
+        if str(dtype) == name:
+            return dtype
+    raise ValueError(
+        f"state{path} holds random keys of the unknown kind {name}. Call gr.restore_params with "
+        f"like=."
+    )
