@@ -4,6 +4,7 @@ import argparse
 from collections.abc import Sequence
 
 from gradreduce.cli._bench import define_bench
+from gradreduce.cli._export import define_export
 from gradreduce.cli._run import define_run
 
 __all__ = ["main"]
@@ -17,5 +18,6 @@ def main(argv: Sequence[str] | None = None) -> int:
     subcommands = parser.add_subparsers(title="commands", metavar="COMMAND", required=True)
     define_run(subcommands.add_parser("run", help="start a job of several processes"))
     define_bench(subcommands.add_parser("bench", help="find the compressor that pays here"))
+    define_export(subcommands.add_parser("export", help="write parameters as safetensors"))
     arguments = parser.parse_args(argv)
     return int(arguments.handler(arguments))
