@@ -3,9 +3,10 @@
     gradreduce run -np 2 python examples/finetune_lora.py --text novel.txt --run novel
     python examples/finetune_lora.py --model path/to/folder --run quick --steps 20
 
-The run's folder gets the checkpoints and, at the end, `model`: the base with the adapters added
-in, which --model and the transformers library both load. After SIGTERM the run saves and stops,
-and the same command goes on from there, in any number of processes.
+The run's folder gets the checkpoints and, at the end, two results. `model` is the base with the
+adapters added in, which --model and the transformers library both load. `adapter` is the adapters
+alone, which the PEFT library loads. After SIGTERM the run saves and stops, and the same command
+goes on from there, in any number of processes.
 
 It needs the finetune extra. The default text is Python's language reference.
 """
@@ -152,18 +153,22 @@ def make_parser() -> argparse.ArgumentParser:
 def main(argv: Sequence[str] | None = None) -> None:
     parser = make_parser()
     args = parser.parse_args(argv)
+    merged, adapter = args.run / "model", args.run / "adapter"
     gr.init()
     try:
         prose = text.read(args.text, args.encoding) if args.text else text.python_reference()
-        model, output = gpt2.load(args.model), args.run / "model"
-        if model.folder.resolve() == output.resolve():
-            raise gpt2.UnusableModel(f"The result would replace {output}. Give another --run.")
+        model = gpt2.load(args.model)
+        for output in (merged, adapter):
+            if model.folder.resolve() == output.resolve():
+                raise gpt2.UnusableModel(f"The result would replace {output}. Give another --run.")
         is_finished = train(args, model, split(model, prose, args.length))
     except (text.UnusableText, gpt2.UnusableModel) as error:
         parser.exit(2, f"{parser.prog}: {error}\n")
     if is_finished and gr.rank() == 0:
-        gpt2.export(model, gr.restore_params(args.run / "checkpoints"), output)
-        say(f"Saved {output}")
+        adapters = gr.restore_params(args.run / "checkpoints")
+        gpt2.export_adapter(model, adapters, adapter)
+        gpt2.export(model, adapters, merged)
+        say(f"Saved {merged} and {adapter}")
 
 
 if __name__ == "__main__":

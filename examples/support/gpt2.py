@@ -19,6 +19,7 @@ Weights = dict[str, Any]  # by the names in the file, less any "transformer."
 Adapters = dict[str, dict[str, Array]]  # by the layer that each adapts
 
 CONFIG, WEIGHTS, TOKENIZER = FILES = "config.json", "model.safetensors", "tokenizer.json"
+ADAPTER_CONFIG, ADAPTER_WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
 ADAPTED = "attn.c_attn", "attn.c_proj"
 ADAPTER_SCALE = 2.0  # LoRA's alpha over its rank
 # The settings that `logits` is written for. Each is also the default where a file leaves it out.
@@ -44,6 +45,7 @@ class Config:
 
 @dataclass(frozen=True)
 class Model:
+    name: str  # its name on the hub, or else its folder's absolute path
     folder: Path
     config: Config
     weights: Weights
@@ -53,7 +55,9 @@ class Model:
 def load(name: str) -> Model:
     """`name` is a folder, or else a model on the hub."""
     folder = Path(name).expanduser()
-    if not folder.is_dir():
+    if folder.is_dir():
+        name = str(folder.absolute())
+    else:
         try:
             folder = Path(huggingface_hub.snapshot_download(name, allow_patterns=list(FILES)))
         except (OSError, ValueError) as error:
@@ -79,7 +83,7 @@ def load(name: str) -> Model:
         for key, value in stored.items()
         if not key.endswith(unused)
     }
-    return Model(folder, config, weights, compiled)
+    return Model(name, folder, config, weights, compiled)
 
 
 def token_ids(model: Model, text: str) -> NDArray[np.int32]:
@@ -134,3 +138,27 @@ def export(model: Model, adapters: Adapters, folder: Path) -> None:
     safetensors.numpy.save_file(named, folder / WEIGHTS, metadata={"format": "pt"})
     for file in (CONFIG, TOKENIZER):
         shutil.copyfile(model.folder / file, folder / file)
+
+
+def export_adapter(model: Model, adapters: Adapters, folder: Path) -> None:
+    """Writes the adapters alone, as the PEFT library stores a LoRA adapter."""
+    # PEFT holds each factor as a torch.nn.Linear, whose weight has the shape (outputs, inputs).
+    # The transposes are copied, because safetensors writes an array's memory as it lies.
+    named = {
+        f"base_model.model.transformer.{name}.{theirs}.weight": np.asarray(adapter[ours]).T.copy()
+        for name, adapter in adapters.items()
+        for ours, theirs in [("down", "lora_A"), ("up", "lora_B")]
+    }
+    rank = len(next(iter(adapters.values()))["up"])
+    settings = {
+        "peft_type": "LORA",
+        "task_type": "CAUSAL_LM",
+        "base_model_name_or_path": model.name,
+        "target_modules": ADAPTED,
+        "r": rank,
+        "lora_alpha": ADAPTER_SCALE * rank,
+        "fan_in_fan_out": True,  # GPT-2's own weights have the shape (inputs, outputs).
+    }
+    folder.mkdir(parents=True, exist_ok=True)
+    safetensors.numpy.save_file(named, folder / ADAPTER_WEIGHTS, metadata={"format": "pt"})
+    (folder / ADAPTER_CONFIG).write_text(json.dumps(settings, indent=2) + "\n")

@@ -87,6 +87,23 @@ def held_out_loss(model_folder):
     return np.mean(losses)
 
 
+def merged_as_peft_does(adapter_folder):
+    """The base that the adapter names, with W + (alpha / r) B A for each module that it targets."""
+    config = json.loads((adapter_folder / "adapter_config.json").read_text())
+    factors = safetensors.numpy.load_file(adapter_folder / "adapter_model.safetensors")
+    base = Path(config["base_model_name_or_path"])
+    weights = safetensors.numpy.load_file(base / "model.safetensors")
+    assert (config["peft_type"], config["task_type"]) == ("LORA", "CAUSAL_LM")
+    for module in [name.removesuffix(".weight") for name in weights]:
+        if any(module.endswith(f".{target}") for target in config["target_modules"]):
+            a, b = (factors.pop(f"base_model.model.{module}.lora_{x}.weight") for x in "AB")
+            assert a.shape[0] == b.shape[1] == config["r"]
+            change = config["lora_alpha"] / config["r"] * b @ a
+            weights[f"{module}.weight"] += change.T if config["fan_in_fan_out"] else change
+    assert not factors
+    return weights
+
+
 @pytest.mark.slow
 def test_two_processes_learn_stop_resume_and_export(folder):
     script, cache = Path(example.__file__), {"JAX_COMPILATION_CACHE_DIR": folder / "cache"}
@@ -104,6 +121,9 @@ def test_two_processes_learn_stop_resume_and_export(folder):
     assert before == pytest.approx(held_out_loss(folder / "base"), abs=2e-4)
     assert after == pytest.approx(held_out_loss(folder / "run" / "model"), abs=2e-4)
     assert after < before / 4
+    expected = merged_as_peft_does(folder / "run" / "adapter")
+    for name, x in safetensors.numpy.load_file(folder / "run/model/model.safetensors").items():
+        np.testing.assert_allclose(x, expected[name], atol=1e-5, err_msg=name)
     assert float(re.search(r"a saving of ([\d.]+)x", second.stdout)[1]) > 3
     saved = [x.stat().st_size for x in (folder / "run").glob(f"checkpoints/{STEPS}/arrays/*/*")]
     # The adapters, Adam's two moments and two residuals: nothing of the base.
@@ -124,9 +144,9 @@ def another_runs_checkpoint(folder):
     example.gr.save_checkpoint(folder / "run" / "checkpoints", state, 1, metadata={"of": "other"})
 
 
-def a_link_to_the_base(folder):
+def a_link_to_the_base(folder, name="model"):
     (folder / "run").mkdir()
-    (folder / "run" / "model").symlink_to(folder / "base")
+    (folder / "run" / name).symlink_to(folder / "base")
 
 
 @pytest.mark.parametrize(
@@ -138,6 +158,7 @@ def a_link_to_the_base(folder):
         (lambda x: (x / "text.txt").write_text("a b c"), "has 3 tokens"),
         (lambda x: shutil.rmtree(x / "base"), "is not a folder"),
         (a_link_to_the_base, "would replace"),
+        (lambda x: a_link_to_the_base(x, "adapter"), "would replace"),
         pytest.param(another_runs_checkpoint, "another model, text", marks=pytest.mark.slow),
     ],
 )
