@@ -21,7 +21,9 @@ import optax
 from test_public_api import MODULES, described, members, public_objects
 
 import gradreduce as gr
+from gradreduce.training._diagnosis import Diagnosis
 from gradreduce.training._replica_step import Metrics
+from gradreduce.training._traffic import StepTraffic
 from gradreduce.training._value_and_grad import GradFunction
 
 PAGE = Path(__file__).parents[1] / "docs" / "api.md"
@@ -38,7 +40,7 @@ SECTIONS = {
     "image_losses": "Image losses",
 }
 # Users meet these as results, and never make them.
-RETURNED = [GradFunction, Metrics]
+RETURNED = [GradFunction, Metrics, StepTraffic, Diagnosis]
 HEAD = """\
 # API reference
 

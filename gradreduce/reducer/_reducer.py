@@ -183,7 +183,9 @@ class DistributedGradReducer:
         return ended if axis is None else axis.agree(ended.astype(jnp.int32)) > 0
 
     def traffic(self, grads_like: Any, replicas: int | Mapping[Any, int]) -> Traffic:
-        """The bytes that one device would send. Nothing is run.
+        """The bytes of gradients that one device would send. Nothing is run.
+
+        A sharded step also gathers parameters. `TrainStep.traffic` counts those too.
 
         Args:
             grads_like: Arrays or `jax.ShapeDtypeStruct`s. One that is sharded over a mesh counts
