@@ -130,7 +130,9 @@ def latest_checkpoint(directory: Directory) -> int | None:
     return latest
 
 
-def restore_checkpoint(directory: Directory, like: Tree, step: int | None = None) -> Tree:
+def restore_checkpoint(
+    directory: Directory, like: Tree, step: int | None = None, *, reset_reducer: bool = False
+) -> Tree:
     """Returns a saved state, laid out as `like`. Every process must call it.
 
     On the same number of replicas, training continues bit for bit. On another, each replica gets
@@ -141,15 +143,29 @@ def restore_checkpoint(directory: Directory, like: Tree, step: int | None = None
         like: A state for the same model and settings, such as a fresh `step.init(params)`, on any
             mesh. Its values are not read, so its leaves may be `jax.ShapeDtypeStruct`s.
         step: Which checkpoint. By default the latest whole one, with a warning for any later.
+        reset_reducer: Whether to take the residuals, accumulators and loss scale from `like`,
+            which then needs real arrays. This allows another compressor, accumulation or loss
+            scale. The saved residuals and any unfinished window are dropped.
 
     >>> import tempfile
     >>> run = tempfile.TemporaryDirectory()
     >>> gr.save_checkpoint(run.name, gr.replicate({"w": 1.5}), 1)
     >>> gr.restore_checkpoint(run.name, gr.replicate({"w": 0.0}, jax.devices()[:2]))["w"].tolist()
     [1.5, 1.5]
+
+    >>> def train_step(**options):
+    ...     reducer = gr.DistributedGradReducer(**options)
+    ...     return gr.TrainStep(lambda w, x: w * x.sum(), optax.adam(0.1), reducer)
+    >>> gr.save_checkpoint(run.name, train_step().init(2.5), 2)
+    >>> step = train_step(compression="2bit", accumulation_steps=4)
+    >>> float(step.params(gr.restore_checkpoint(run.name, step.init(0.0), reset_reducer=True)))
+    2.5
     """
     ranks = whole_job("restore_checkpoint()")
-    return _read(ranks, directory, step, lambda stored: restored(stored, like))[1]
+    resets = ranks.gather(lambda: _flag("reset_reducer", reset_reducer))
+    if len(set(resets)) > 1:
+        raise ValueError(f"Every rank must pass the same reset_reducer; they passed {resets}.")
+    return _read(ranks, directory, step, lambda stored: restored(stored, like, resets[0]))[1]
 
 
 def checkpoint_metadata(directory: Directory, step: int | None = None) -> list[Any]:

@@ -76,9 +76,9 @@ def merge_rules(stored: Stored, like: Any, leaves: dict[str, Leaf]) -> dict[str,
     """Each leaf's rule, with `Merge.WINDOW` settled by what was saved."""
     rules = {path: x.placement.merge if x.placement else Merge.EQUAL for path, x in leaves.items()}
     for _, paths in reducer_states(like):
-        window = [x for x in jax.tree.leaves(paths) if rules[x] is Merge.WINDOW]
+        window = [x for x in jax.tree.leaves(paths) if rules.get(x) is Merge.WINDOW]
         if window:
-            weight, count = (_value(stored, x) for x in (paths.weight, paths.micro_step))
+            weight, count = (saved_value(stored, x) for x in (paths.weight, paths.micro_step))
             # Without weights, each micro-step adds 1.
             rules |= dict.fromkeys(window, Merge.TOTAL if np.any(weight != count) else Merge.MEAN)
     return rules
@@ -97,11 +97,11 @@ def emptied_rows(stored: Stored, like: Any) -> dict[str, int]:
                 entry = stored.entries.get(path)
                 if entry is None or entry.shape == shape or entry.shape[1:] != shape[1:]:
                     continue
-                if _value(stored, paths.micro_step).any():
+                if saved_value(stored, paths.micro_step).any():
                     raise ValueError(
                         f"state{path} was saved in the middle of a window, with room for another "
-                        f"number of ids. Restore with the saved batch shape, and save at the end "
-                        f"of a window."
+                        f"number of ids. Restore with the saved batch shape and accumulation_steps, "
+                        f"or pass reset_reducer=True to drop that window."
                     )
                 fillers[path] = filler
     return fillers
@@ -141,7 +141,8 @@ def check_undeclared_axes(stored: Stored, leaves: dict[str, Leaf]) -> None:
             )
 
 
-def _value(stored: Stored, named: Any) -> NDArray[Any]:
+def saved_value(stored: Stored, named: Any) -> NDArray[Any]:
+    """All that is stored of a leaf. `named` is its path, or an NNX Variable that holds the path."""
     path = jax.tree.leaves(named)[0]
     entry = stored.entries[path]
     out = np.empty(entry.stored_shape, entry.dtype)

@@ -9,7 +9,7 @@ import jax
 import numpy as np
 from numpy.typing import NDArray
 
-from gradreduce.checkpoint import _resizing
+from gradreduce.checkpoint import _resetting, _resizing
 from gradreduce.checkpoint._leaves import Leaf, data_type, leaves_of, paths_of
 from gradreduce.checkpoint._stored import Box, Entry, Stored, shape_of
 from gradreduce.checkpoint._switching import plan_switch
@@ -23,22 +23,28 @@ Fill = Callable[[Box, NDArray[Any]], None]
 _ALIGNMENT = 64  # at which a CPU device takes a buffer over without copying it
 
 
-def restored(stored: Stored, like: Tree) -> Tree:
+def restored(stored: Stored, like: Tree, reset_reducer: bool) -> Tree:
     leaves = leaves_of(like)
     switch = plan_switch(like, _sources(like, stored.entries))
+    if reset_reducer:
+        _resetting.plan_reset(switch, like)
     stored.rename(switch.sources)
     fillers = _resizing.emptied_rows(stored, like)
     afresh = {path for path, x in leaves.items() if _starts_afresh(stored.entries.get(path), x)}
     afresh |= switch.fresh
-    for path in {**leaves, **stored.entries}:
+    resettable = _resetting.resettable(like)
+    # Another model has other residuals too, so a leaf that no reset would mend is named first.
+    for path in sorted({**leaves, **stored.entries}, key=lambda x: x.startswith(resettable)):
         entry, leaf = stored.entries.get(path), leaves.get(path)
         if not (path in fillers or path in afresh or (entry and leaf and _fits(entry, leaf))):
+            if path.startswith(resettable):
+                raise _resetting.needs_reset(path, entry, like)
             raise mismatch(f"state{path}", entry, leaf)
     read = {path: x for path, x in leaves.items() if path not in switch.fresh}
     with_rows = {path: x for path, x in read.items() if _has_rows(stored.entries[path], x)}
     _resizing.check_replicas(stored, with_rows)
     _resizing.check_undeclared_axes(stored, read)
-    rules = _resizing.merge_rules(stored, like, leaves) | switch.merged
+    rules = _resizing.merge_rules(stored, like, read) | switch.merged
     sound = functools.cache(functools.partial(_resizing.sound_sites, stored, rules))
 
     def rebuilt(keys: Any, value: Any) -> Any:
@@ -59,6 +65,8 @@ def restored(stored: Stored, like: Tree) -> Tree:
         return built(leaf, entry, fill, copies_rows=path in with_rows)
 
     state: Tree = jax.tree.map_with_path(rebuilt, like)
+    if not reset_reducer:
+        _resetting.warn_of_unchecked_window(stored, like)
     return state
 
 
@@ -118,8 +126,8 @@ def mismatch(name: str, entry: Entry | None, leaf: Leaf | None) -> ValueError:
         given = f"{leaf.dtype}{list(leaf.shape[has_rows:])}"
     return ValueError(
         f"{name} is {saved} in the checkpoint and {given} in the state given. Pass a whole state, "
-        f"built with the model, optimizer and reducer that were saved. gr.restore_params reads "
-        f"the parameters alone."
+        f"built with the model and optimizer that were saved. gr.restore_params reads the "
+        f"parameters alone."
     )
 
 

@@ -46,7 +46,7 @@ def _to_local_steps(switch: Switch, prefix: str, state: TrainState) -> None:
         for path in paths_of(getattr(state, field[1:])):
             if source := switch.sources.get(prefix + COPIES[field] + path):
                 switch.sources[prefix + field + path] = source
-    _drop(switch, prefix + _RESIDUALS)
+    drop(switch, prefix + _RESIDUALS)
     switch.fresh.update(f"{prefix}.round{path}" for path in paths_of(state.round))
 
 
@@ -61,10 +61,11 @@ def _to_synchronous(switch: Switch, prefix: str, state: TrainState) -> None:
             switch.sources[prefix + path] = switch.sources[prefix + source]
             switch.merged[prefix + path] = site_placement(path, leaf).merge
     unused = [*_SITE_COPIES, ".round"] + [".window_start"] * (state.window_start is None)
-    _drop(switch, *(prefix + field for field in unused))
+    drop(switch, *(prefix + field for field in unused))
     switch.fresh.update(prefix + x for x in paths_of(state) if x.startswith(_RESIDUALS))
 
 
-def _drop(switch: Switch, *prefixes: str) -> None:
+def drop(switch: Switch, *prefixes: str) -> None:
+    """Leaves unread whatever was saved under these prefixes."""
     for path in [path for path in switch.sources if path.startswith(prefixes)]:
         del switch.sources[path]
