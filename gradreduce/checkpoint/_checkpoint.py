@@ -1,15 +1,21 @@
 """Saving and restoring training state."""
 
 import contextlib
+import dataclasses
 import json
 import warnings
 from collections.abc import Callable
-from typing import Any, TypeVar
+from typing import Any, Literal, TypeVar, overload
 
 import jax
 import numpy as np
 
 from gradreduce.checkpoint import _params, _version_2
+from gradreduce.checkpoint._background import (
+    BackgroundSave,
+    wait_before_reading,
+    wait_before_saving,
+)
 from gradreduce.checkpoint._folder import Folder
 from gradreduce.checkpoint._ranks import Ranks, whoever_calls, whole_job
 from gradreduce.checkpoint._restoring import restored
@@ -23,6 +29,7 @@ from gradreduce.training import check_agreement
 T = TypeVar("T")
 
 
+@overload
 def save_checkpoint(
     directory: Directory,
     state: Any,
@@ -32,11 +39,40 @@ def save_checkpoint(
     metadata: Any = None,
     overwrite: bool = False,
     replica_axis: bool | None = None,
-) -> None:
+    wait: Literal[False],
+) -> BackgroundSave: ...
+
+
+@overload
+def save_checkpoint(
+    directory: Directory,
+    state: Any,
+    step: int,
+    *,
+    keep: int | None = None,
+    metadata: Any = None,
+    overwrite: bool = False,
+    replica_axis: bool | None = None,
+    wait: bool = True,
+) -> BackgroundSave | None: ...
+
+
+def save_checkpoint(
+    directory: Directory,
+    state: Any,
+    step: int,
+    *,
+    keep: int | None = None,
+    metadata: Any = None,
+    overwrite: bool = False,
+    replica_axis: bool | None = None,
+    wait: bool = True,
+) -> BackgroundSave | None:
     """Saves `state` as checkpoint number `step`. Every process must call it.
 
-    It returns when the checkpoint is whole; a save that is killed leaves the earlier ones as
-    they were. It needs the `checkpoint` extra, and a directory that all processes share.
+    By default it returns None when the checkpoint is whole. A save that is killed leaves the
+    earlier ones as they were. It needs the `checkpoint` extra, and a directory that all processes
+    share.
 
     Args:
         directory: The folder, or the gs:// or s3:// URL, that holds a run's checkpoints.
@@ -49,6 +85,9 @@ def save_checkpoint(
         replica_axis: For arrays outside a `TrainStep`'s or a reducer's state, whether their
             leading axis holds the replicas, as under pmap. By default it is taken to if they all
             have one row on each device. Pass False for a model that is sharded in just that way.
+        wait: If False, the call returns as soon as it has copied the state to the host, and a
+            thread writes the copy. The result's `wait()` returns when the checkpoint is whole. A
+            failure is raised there, or else by the next save, or else fails the program's exit.
 
     >>> import tempfile
     >>> run = tempfile.TemporaryDirectory()
@@ -56,25 +95,51 @@ def save_checkpoint(
     >>> gr.save_checkpoint(run.name, state, 5, keep=2)
     >>> gr.latest_checkpoint(run.name)
     5
+    >>> saving = gr.save_checkpoint(run.name, state, 6, wait=False)  # Training may go on now.
+    >>> saving.wait()
     """
     ranks = whole_job("save_checkpoint()")
 
     def prepare() -> tuple[Any, Any]:
+        wait_before_saving()
         settings = (
             whole_number("step", step, minimum=0),
             None if keep is None else whole_number("keep", keep),
             _flag("overwrite", overwrite),
             None if replica_axis is None else _flag("replica_axis", replica_axis),
+            _flag("wait", wait),
         )
-        return (Folder(directory), Saving(state, settings[-1])), (settings, _as_json(metadata))
+        folder, saving, own = Folder(directory), Saving(state, settings[3]), _as_json(metadata)
+        if not wait:
+            saving.take_snapshot()
+        return (folder, saving), (settings, own)
 
     (folder, saving), reports = ranks.share(prepare)
-    step, keep, overwrite, _ = _agreed([settings for settings, _ in reports])
+    step, keep, overwrite, _, wait = _agreed([settings for settings, _ in reports])
     check_agreement(state, name="state")
+    arguments = folder, saving, step, keep, overwrite, [value for _, value in reports]
+    if wait:
+        _save(ranks, *arguments)
+        return None
+    ranks = dataclasses.replace(ranks, in_background=True)
+    return BackgroundSave(f"checkpoint {step} in {folder.name}", lambda: _save(ranks, *arguments))
+
+
+def _save(
+    ranks: Ranks,
+    folder: Folder,
+    saving: Saving,
+    step: int,
+    keep: int | None,
+    overwrite: bool,
+    metadata: list[Any],
+) -> None:
+    """Does all of a save that touches the storage."""
     with contextlib.ExitStack() as held:
+        held.callback(saving.drop_snapshot)
         ranks.on_first(lambda: held.enter_context(folder.storage.locked()))
         arrays = ranks.on_first(lambda: folder.begin(step, overwrite))
-        manifest = _write(ranks, folder, saving, step, arrays, [value for _, value in reports])
+        manifest = _write(ranks, folder, saving, step, arrays, metadata)
 
         def finish() -> None:
             folder.commit(step, manifest)
@@ -116,6 +181,7 @@ def latest_checkpoint(directory: Directory) -> int | None:
     >>> gr.latest_checkpoint("no-such-run") is None
     True
     """
+    wait_before_reading()
     ranks = whoever_calls("latest_checkpoint()")
     try:
         latest = _read(ranks, directory, None, lambda x: x.verify(ranks.own, ranks.count))[0]
@@ -161,6 +227,7 @@ def restore_checkpoint(
     >>> float(step.params(gr.restore_checkpoint(run.name, step.init(0.0), reset_reducer=True)))
     2.5
     """
+    wait_before_reading()
     ranks = whole_job("restore_checkpoint()")
     resets = ranks.gather(lambda: _flag("reset_reducer", reset_reducer))
     if len(set(resets)) > 1:
@@ -186,6 +253,7 @@ def checkpoint_metadata(directory: Directory, step: int | None = None) -> list[A
             stored.verify()
         return stored.metadata
 
+    wait_before_reading()
     return _read(Ranks("checkpoint_metadata()"), directory, step, metadata)[1]
 
 
@@ -212,6 +280,7 @@ def restore_params(directory: Directory, step: int | None = None, *, like: Any =
             _params.params_as_saved(stored) if like is None else _params.params_like(stored, like)
         )
 
+    wait_before_reading()
     return _read(Ranks("restore_params()"), directory, step, params)[1]
 
 
@@ -257,8 +326,8 @@ def _agreed(settings_by_rank: list[Any]) -> Any:
     for rank, settings in enumerate(settings_by_rank):
         if settings != settings_by_rank[0]:
             raise ValueError(
-                f"Every rank must save with the same step, keep, overwrite and replica_axis, but "
-                f"rank {rank} has {settings} and rank 0 has {settings_by_rank[0]}."
+                f"Every rank must save with the same step, keep, overwrite, replica_axis and wait, "
+                f"but rank {rank} has {settings} and rank 0 has {settings_by_rank[0]}."
             )
     return settings_by_rank[0]
 

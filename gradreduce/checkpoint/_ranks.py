@@ -29,6 +29,7 @@ class Ranks:
     call: str
     own: int = 0
     count: int = 1
+    in_background: bool = False  # whether the script makes other collective calls meanwhile
 
     def share(self, work: Callable[[], tuple[T, Any]]) -> tuple[T, list[Any]]:
         """Runs `work` on every rank. It gives a result to keep, and a JSON value for all to see."""
@@ -42,7 +43,8 @@ class Ranks:
         except Exception as error:
             kinds = (index for index, kind in enumerate(_ERRORS) if isinstance(error, kind))
             failure, text = error, json.dumps({"kind": next(kinds, None), "error": str(error)})
-        reports = [json.loads(x) for x in cluster.allgather_text(text, self.call)]
+        texts = cluster.allgather_text(text, self.call, self.in_background)
+        reports = [json.loads(x) for x in texts]
         failed = [rank for rank, report in enumerate(reports) if "error" in report]
         if not failed:
             return kept, [report["value"] for report in reports]

@@ -100,8 +100,8 @@ def emptied_rows(stored: Stored, like: Any) -> dict[str, int]:
                 if saved_value(stored, paths.micro_step).any():
                     raise ValueError(
                         f"state{path} was saved in the middle of a window, with room for another "
-                        f"number of ids. Restore with the saved batch shape and accumulation_steps, "
-                        f"or pass reset_reducer=True to drop that window."
+                        f"number of ids. Restore with the saved batch shape and window length, or "
+                        f"pass reset_reducer=True to drop that window."
                     )
                 fillers[path] = filler
     return fillers

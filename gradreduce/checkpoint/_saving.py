@@ -2,7 +2,7 @@
 
 import hashlib
 import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import jax
@@ -23,6 +23,7 @@ from gradreduce.core.dtypes import is_key
 from gradreduce.core.placement import Held
 
 Digests = dict[str, list[tuple[str, str]]]  # for each path, (box, digest) pairs
+Index = tuple[slice, ...]
 
 
 class Saving:
@@ -51,6 +52,31 @@ class Saving:
             self._compared += [path for path in own if path not in self._with_rows]
             self._maybe_copies = [path for path in own if path in stacked and not is_mapped]
         self.containers = dict(_containers(state, ""))
+        self._snapshot: dict[str, list[tuple[Index, NDArray[Any]]]] | None = None
+
+    def take_snapshot(self) -> None:
+        """Copies what this process may write to the host, and lets go of the state.
+
+        The state may then be donated or changed, and no later method uses a device.
+        """
+        snapshot: dict[str, list[tuple[Index, NDArray[Any]]]] = {}
+        for path, leaf in self.leaves.items():
+            is_on_device = isinstance(leaf.value, Array)
+            # On a CPU, NumPy gets a view of the device's buffer. Elsewhere it gets its own copy.
+            snapshot[path] = [
+                (index, np.require(fetch(), requirements="O") if is_on_device else fetch().copy())
+                for index, fetch in self._own_shards(path)
+                if not (_is_replicated(leaf) and leaf.job_box(index, has_rows=True)[0][0])
+            ]
+            if not leaf.is_number:
+                shape = jax.ShapeDtypeStruct(leaf.shape, leaf.dtype, sharding=leaf.sharding)
+                self.leaves[path] = leaf._replace(value=shape)
+        self._snapshot = snapshot
+
+    def drop_snapshot(self) -> None:
+        """Frees the copies, which the traceback of a failed save would otherwise keep alive."""
+        for shards in (self._snapshot or {}).values():
+            shards.clear()
 
     @property
     def total_bytes(self) -> int:
@@ -77,10 +103,7 @@ class Saving:
             found = {tuple(pair) for digests in digests_by_rank for pair in digests.get(path, [])}
             differs = len(found) > len({box for box, _ in found})
             if path in self._with_rows:
-                is_replicated = (
-                    leaf.placement is not None and leaf.placement.held is Held.REPLICATED
-                )
-                once = is_replicated or (path in self._compared and not differs)
+                once = _is_replicated(leaf) or (path in self._compared and not differs)
                 entries[path] = Entry(str(leaf.dtype), leaf.shape[1:], leaf.replicas, not once)
             elif differs:
                 raise ValueError(
@@ -129,17 +152,29 @@ class Saving:
         )
 
     def _own_blocks(self, path: str, has_rows: bool) -> Iterator[tuple[Box, Any]]:
+        for index, fetch in self._own_shards(path):
+            yield self.leaves[path].job_box(index, has_rows), fetch
+
+    def _own_shards(self, path: str) -> Iterator[tuple[Index, Callable[..., NDArray[Any]]]]:
+        """Where each of this process's shards lies in the leaf, and a function that fetches it."""
+        if self._snapshot is not None:
+            yield from ((index, lambda x=copy: x) for index, copy in self._snapshot[path])
+            return
         leaf = self.leaves[path]
         if not math.prod(leaf.shape):
             return
         if not isinstance(leaf.value, Array):
-            index = (slice(None),) * len(leaf.shape)
-            yield leaf.job_box(index, has_rows), lambda: np.asarray(leaf.value, leaf.dtype)
+            yield (slice(None),) * len(leaf.shape), lambda: np.asarray(leaf.value, leaf.dtype)
             return
         data = jax.random.key_data(leaf.value) if is_key(leaf.dtype) else leaf.value
         for shard in data.addressable_shards:
             if shard.replica_id == 0:
-                yield leaf.job_box(shard.index, has_rows), lambda x=shard.data: _fetched(x)
+                yield shard.index, lambda x=shard.data: _fetched(x)
+
+
+def _is_replicated(leaf: Leaf) -> bool:
+    """Whether the leaf declares that its rows are equal, so that only the first is written."""
+    return leaf.placement is not None and leaf.placement.held is Held.REPLICATED
 
 
 def _fetched(shard: Array) -> NDArray[Any]:

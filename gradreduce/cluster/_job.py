@@ -30,7 +30,12 @@ class Job:
     own_secret: str | None = dataclasses.field(default=None, repr=False)
 
     def allgather(
-        self, call: str, make_payload: Callable[[], Payload], *, signed: bool = False
+        self,
+        call: str,
+        make_payload: Callable[[], Payload],
+        *,
+        signed: bool = False,
+        in_background: bool = False,
     ) -> list[Payload]:
         """Every rank's payload, in rank order. With `signed`, it proves the job's secret."""
         if self.size == 1:
@@ -42,7 +47,8 @@ class Job:
                 f'`if __name__ == "__main__":`. {_ALONE}'
             )
         secret = os.fsencode(self.own_secret or os.environ.get(_variables.SECRET, ""))
-        return self.store.allgather(call, make_payload, secret if signed else None)
+        store = self.store.background if in_background else self.store
+        return store.allgather(call, make_payload, secret if signed else None)
 
     def any(self, call: str, value: bool) -> bool:
         """Whether any rank's `value` is true."""

@@ -61,12 +61,15 @@ def allgather_object(obj: T, name: str | None = None) -> list[T]:
     ]
 
 
-def allgather_text(text: str, name: str) -> list[str]:
+def allgather_text(text: str, name: str, in_background: bool = False) -> list[str]:
     """Returns every process's `text`. It needs no secret, so never execute what it returns.
 
-    `name` stands for the call in errors, as in "rank 1 did not call {name} within 600 s".
+    `name` stands for the call in errors, as in "rank 1 did not call {name} within 600 s". Calls
+    `in_background` are matched only with each other, so one other thread may make them at any time.
     """
-    payloads = current_job().allgather(name, lambda: text.encode(errors="surrogatepass"))
+    payloads = current_job().allgather(
+        name, lambda: text.encode(errors="surrogatepass"), in_background=in_background
+    )
     return [payload.decode(errors="surrogatepass") for payload in payloads]
 
 

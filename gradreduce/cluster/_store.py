@@ -1,5 +1,6 @@
 """An all-gather of bytes through JAX's key-value store, which compiles nothing."""
 
+import functools
 import hashlib
 import hmac
 import json
@@ -32,11 +33,20 @@ Payload = bytes | bytearray
 class Store:
     """Numbered rounds, in each of which every rank posts one value and reads them all."""
 
-    def __init__(self, rank: int, size: int, timeout: float) -> None:
+    def __init__(self, rank: int, size: int, timeout: float, name: str = "round") -> None:
         self._rank, self._size, self.timeout = rank, size, timeout
+        self._prefix = f"gradreduce/{name}"
         self._lock = threading.Lock()
         self._rounds = 0
         self._unfinished_call: str | None = None
+
+    @functools.cached_property
+    def background(self) -> "Store":
+        """A second sequence of rounds, for a thread that runs beside the script's own calls.
+
+        In one sequence, the two threads' calls would come in another order on each rank.
+        """
+        return Store(self._rank, self._size, self.timeout, "background-round")
 
     def allgather(
         self, call: str, make_payload: Callable[[], Payload], secret: bytes | None
@@ -117,7 +127,7 @@ class Store:
                 f"{self._unfinished_call} did not complete. Restart the job."
             )
         self._unfinished_call = call
-        directory = f"gradreduce/round/{self._rounds}"
+        directory = f"{self._prefix}/{self._rounds}"
         with _progress.waiting_in(call):
             self._meet(directory, value, call)
         values = _posts(directory)
@@ -129,7 +139,7 @@ class Store:
         jax_private.store_put(f"{directory}/values/{self._rank}", value)
         if jax_private.store_increment(f"{directory}/count") == self._size:
             # Whoever has posted here has read the round before.
-            jax_private.store_delete(f"gradreduce/round/{self._rounds - 1}")
+            jax_private.store_delete(f"{self._prefix}/{self._rounds - 1}")
             return jax_private.store_put(f"{directory}/complete", b"")
         action = "finish" if directory == _FINISH else f"call {call}"
         clock = WakingClock()

@@ -23,6 +23,8 @@ OUTCOMES = {
         True,
     ],
     "damage": [1, True, 2],
+    "background": [True, float(VALUES.sum()), [0, 1]],
+    "background failure": [True, True, 3],
     "alone": [1, 1],
 }
 ERRORS = {
@@ -33,6 +35,8 @@ ERRORS = {
     "other steps": ("ValueError", "the same step"),
     "other values": ("ValueError", "state[0] differs between the processes"),
     "bad metadata": ("TypeError", "metadata is {0}"),
+    "other waits": ("ValueError", "replica_axis and wait"),
+    "other resets": ("ValueError", "the same reset_reducer"),
     "taken": ("FileExistsError", "already holds checkpoint 1"),
 }
 
@@ -48,8 +52,23 @@ def test_the_ranks_succeed_together_or_fail_together(tmp_path):
 
     # One process opens what two wrote, with the replicas in the order that pmap gave them.
     assert_same_bits(gr.restore_params(tmp_path / "sharded"), VALUES)
+    assert_same_bits(gr.restore_params(tmp_path / "last", like=VALUES), VALUES)
     start = {"reducer": gr.DistributedGradReducer(compression="2bit").init(VALUES[0]), "w": 0}
     for count, expected in ((4, VALUES), (3, np.stack([VALUES.mean(0)] * 3))):
         like = jax.tree.map(lambda x, n=count: np.stack([jnp.asarray(x)] * n), start)
         state = gr.restore_checkpoint(tmp_path / "pmap", like)
         assert_same_bits(state["reducer"].compressor[""]["residual"], expected)
+
+
+def test_a_background_failure_that_nobody_waits_for_fails_the_job(tmp_path):
+    script = """
+        import sys
+        import gradreduce as gr
+
+        gr.init()
+        gr.save_checkpoint(sys.argv[1], {"params": 1.0}, 2)
+        gr.save_checkpoint(sys.argv[1], {"params": 1.0}, 1, wait=False)
+    """
+    result = jobs.run(script, args=[tmp_path])
+    assert result.status == 1, result
+    assert result.output.count("already holds checkpoint 2") >= 2, result

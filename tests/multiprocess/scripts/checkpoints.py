@@ -2,6 +2,8 @@
 
 import json
 import sys
+import threading
+import time
 import warnings
 from pathlib import Path
 
@@ -12,7 +14,7 @@ from jax.sharding import PartitionSpec as P
 
 import gradreduce as gr
 from gradreduce import cluster
-from gradreduce.checkpoint import _ranks
+from gradreduce.checkpoint import _ranks, _version_2
 
 gr.init()
 _ranks._PAUSES_SECONDS = 0, 0.1  # A folder that is not shared will not become so.
@@ -94,6 +96,46 @@ def one_rank_asks_alone():
     return [*answers, gr.latest_checkpoint(root / "pmap")]
 
 
+def in_background():
+    """Rank 1 writes only when told, so the main threads' calls fall in the middle of the save."""
+    write, may_write = _version_2.write_pieces, threading.Event()
+    if rank:
+        _version_2.write_pieces = lambda *args: may_write.wait() and write(*args)
+    total = jax.jit(lambda x: x.sum())
+    total(sharded(VALUES, (4, 1), "data")).block_until_ready()
+    state = pmapped(VALUES)
+    saving = gr.save_checkpoint(root / "later", state, 1, metadata=rank, wait=False)
+    jax.tree.map(lambda x: x.delete(), state)
+    for number in range(20):
+        gr.barrier()
+        assert gr.allgather_object(number) == [number] * 2 and not gr.stop_requested()
+    # One rank waits for its save, and the other for that rank, for longer than a deadlock may last.
+    threading.Timer(3.5, may_write.set).start()
+    if not rank:
+        saving.wait()
+    cluster.count_step()
+    summed = total(sharded(VALUES, (4, 1), "data"))
+    gr.barrier()
+    _version_2.write_pieces = write
+    state = gr.restore_checkpoint(root / "later", pmapped(0 * VALUES))
+    is_own = holds(state["reducer"].compressor[""]["residual"], VALUES[2 * process :][:2])
+    return is_own, float(summed), gr.checkpoint_metadata(root / "later")
+
+
+def failure_that_one_rank_has_heard_of():
+    def full(*_):
+        raise OSError("The disk is full.")
+
+    write = _version_2.write_pieces
+    _version_2.write_pieces = full if rank else write
+    saving = gr.save_checkpoint(root / "later", scalar, 2, wait=False)
+    heard = "disk is full" in outcome(saving.wait) if not rank else True
+    refused = "disk is full" in outcome(lambda: gr.save_checkpoint(root / "later", scalar, 3))
+    _version_2.write_pieces = write
+    gr.save_checkpoint(root / "later", scalar, 3, keep=1, wait=False)
+    return heard, refused, gr.latest_checkpoint(root / "later")
+
+
 def outcome(case):
     try:
         return case()
@@ -116,6 +158,15 @@ cases = {
     "other values": lambda: gr.save_checkpoint(root / "bad", [np.float32(rank)], 1),
     "bad metadata": lambda: gr.save_checkpoint(root / "bad", scalar, 1, metadata=[0, {0}][rank]),
     "taken": lambda: gr.save_checkpoint(root / "pmap", scalar, 1),
+    "other waits": lambda: gr.save_checkpoint(root / "bad", scalar, 1, wait=bool(rank)),
+    "other resets": lambda: gr.restore_checkpoint(root / "pmap", scalar, reset_reducer=bool(rank)),
+    "background": in_background,
+    "background failure": failure_that_one_rank_has_heard_of,
     "alone": one_rank_asks_alone,
 }
 print(json.dumps({name: outcome(case) for name, case in cases.items()}))
+
+# The program ends with a save under way, which rank 1 is late to write.
+write_pieces = _version_2.write_pieces
+_version_2.write_pieces = lambda *args: time.sleep(0.5 * rank) or write_pieces(*args)
+gr.save_checkpoint(root / "last", {"params": sharded(VALUES, (4, 1), "data")}, 1, wait=False)
