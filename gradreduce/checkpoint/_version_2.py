@@ -42,8 +42,10 @@ def write_pieces(
     """Writes one process's blocks of each leaf, and returns where their pieces went."""
     pieces: dict[str, list[Piece]] = {}
 
-    def files() -> Iterator[tuple[int, bytearray]]:
-        number, content = 0, bytearray()
+    def files() -> Iterator[tuple[int, bytes]]:
+        number, size = 0, 0
+        # These views are copied only once, because a copy holds the GIL and so delays training.
+        content: list[bytes | memoryview] = []
         for path, box, block in blocks:
             for part in cut(box, block.nbytes // max(1, math.prod(shape_of(box)))):
                 raw = np.ascontiguousarray(block[within(part, box)]).reshape(-1).view(np.uint8)
@@ -51,16 +53,19 @@ def write_pieces(
                 pieces.setdefault(path, []).append(piece)
                 if not raw.max():  # as in every replica's accumulator, between windows
                     continue
-                if len(content) + len(raw) > _stored.PIECE_BYTES:
-                    yield number, content
-                    number, content = number + 1, bytearray()
-                piece.update(file=f"{rank}.{number}", offset=len(content), bytes=len(raw))
+                if size + len(raw) > _stored.PIECE_BYTES:
+                    yield number, b"".join(content)
+                    number, size, content = number + 1, 0, []
+                piece.update(file=f"{rank}.{number}", offset=size, bytes=len(raw))
                 piece.update(crc32=zlib.crc32(raw.data))
-                content += raw.data
+                content.append(raw.data)
+                size += len(raw)
+            if size and block.nbytes > _stored.PIECE_BYTES:
+                content = [b"".join(content)]  # A view would keep all of this block in memory.
         if content:
-            yield number, content
+            yield number, b"".join(content)
 
-    writes = (storage.start_writing(f"{folder}{rank}.{n}", bytes(data)) for n, data in files())
+    writes = (storage.start_writing(f"{folder}{rank}.{n}", data) for n, data in files())
     for write in ahead(writes, _at_once(total_bytes)):
         storage.wait(write)
     return pieces
