@@ -1,6 +1,5 @@
 """Counts the bytes of a reduction by tracing it."""
 
-import html
 import math
 from collections.abc import Callable, Hashable, Mapping
 from dataclasses import dataclass, field
@@ -13,6 +12,7 @@ from jax.sharding import NamedSharding
 from gradreduce.core.axis import Axis
 from gradreduce.core.dtypes import summing_dtype
 from gradreduce.core.row_tensor import is_rows
+from gradreduce.core.tables import as_html, as_text
 from gradreduce.exchange import Sum, SumScatter, metered, run
 from gradreduce.reducer._plan import LeafRule, Plan
 from gradreduce.reducer._state import empty_buffer
@@ -70,17 +70,10 @@ class Traffic:
         ]
 
     def __repr__(self) -> str:
-        table = self._table()
-        widths = [max(map(len, column)) for column in zip(*table, strict=True)]
-        return "\n".join(
-            "  ".join(f"{c:{side}{w}}" for c, side, w in zip(row, "<<<>>>", widths, strict=True))
-            for row in table
-        )
+        return as_text(self._table(), text_columns=3)
 
     def _repr_html_(self) -> str:
-        head, *body = self._table()
-        lines = [_html_row("th", head), *(_html_row("td", row) for row in body)]
-        return f"<table>{''.join(lines)}</table>"
+        return as_html(self._table())
 
 
 def device_shards(
@@ -160,7 +153,3 @@ def _method(rule: LeafRule) -> str:
 
 def _ratio(dense: float, sent: float) -> float:
     return dense / sent if sent else math.inf if dense else 1.0
-
-
-def _html_row(tag: str, cells: tuple[str, ...]) -> str:
-    return f"<tr>{''.join(f'<{tag}>{html.escape(cell)}</{tag}>' for cell in cells)}</tr>"
