@@ -206,7 +206,7 @@ def _decibels(pair: ImagePair) -> tuple[Array, Array]:
     axes = tuple(range(-pair.rank - 1, 0))
     count = jnp.asarray(float(math.prod(x.shape[-pair.rank - 1 :])), x.dtype)
     if valid is not None:
-        count = jnp.broadcast_to(valid, x.shape).sum(axes, x.dtype)
+        count = _sum_of_broadcast(valid.astype(x.dtype), x.shape, axes)
     # Halving and dividing by the largest error keep every square within floating-point range.
     half_error = x / 2 - y / 2
     unit = jnp.clip(lax.stop_gradient(jnp.abs(half_error)).max(axes), 1e-30, 1e30)
@@ -286,5 +286,17 @@ def _over_channels(values: Array, means: Means) -> tuple[Array, Array]:
 
 def _weighted_mean(values: Array, weights: Array, axis: int | None = None) -> Array:
     """The largest weight is 1. Where all are 0, so is the mean."""
-    weights = jnp.broadcast_to(weights.astype(values.dtype), values.shape)
-    return (weights * values).sum(axis) / jnp.maximum(weights.sum(axis), 1)
+    axes = tuple(range(values.ndim)) if axis is None else (axis,)
+    weights = lax.broadcast_to_rank(weights.astype(values.dtype), values.ndim)
+    total = _sum_of_broadcast(weights, values.shape, axes)
+    return (weights * values).sum(axes) / jnp.maximum(total, 1)
+
+
+def _sum_of_broadcast(values: Array, shape: tuple[int, ...], axes: tuple[int, ...]) -> Array:
+    """The sum over `axes` that `values` would have if it were broadcast to `shape`.
+
+    It multiplies instead of broadcasting. In JAX 0.10, a CPU that shares the sum of a large
+    broadcast out among threads now and then returns too large a total.
+    """
+    repeats = math.prod(shape[axis] for axis in axes if values.shape[axis] == 1)
+    return values.sum(axes) * float(repeats)

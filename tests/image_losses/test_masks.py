@@ -132,3 +132,10 @@ def test_a_palette_mask_counts_by_its_indices():
 def test_a_mask_with_transparency_is_refused(mode):
     with pytest.raises(ValueError, match=f"mode {mode} with transparency.*getchannel"):
         psnr(X, Y, mask=Image.new(mode, (30, 25)))
+
+
+def test_a_shared_mask_is_counted_without_summing_its_broadcast():
+    """In JAX 0.10, a CPU gets such a sum wrong in a few calls of a hundred, when it is large."""
+    frames, valid = np.zeros((2, 5, 4, 4, 3), np.float32), np.ones((1, 5, 4, 4, 1), bool)
+    loss = jax.jit(PSNR(data_format="NTHWC").loss)
+    assert "reduce(%broadcast" not in loss.lower(frames, frames, mask=valid).compile().as_text()
