@@ -1,6 +1,7 @@
 import json
 import math
 import sys
+import types
 
 import jax.numpy as jnp
 import jobs
@@ -8,7 +9,7 @@ import pytest
 from replicas import several_devices
 
 import gradreduce as gr
-from gradreduce.cli import main
+from gradreduce.cli import _measure, _progress, main
 from gradreduce.cli._bench import recommend
 from gradreduce.cli._measure import Measurement, measure
 from gradreduce.cli._shapes import PRESETS, read_shapes
@@ -165,9 +166,36 @@ def test_table_and_json_in_one_process(shapes, capsys):
     assert main(["bench", "--shapes", shapes, *QUICK, "--json"]) == 0
     check(json.loads(capsys.readouterr().out), replicas=8)
     main(["bench", "--shapes", shapes, *QUICK])
-    output = capsys.readouterr().out
+    output, progress = capsys.readouterr()
     assert "14,784" in output
     assert "Recommended: " in output
+    assert "Measuring bf16 (2 of 2)\n" in progress
+    assert "Measuring" not in output
+
+
+def test_progress_is_written_off_the_clock_and_only_after_a_silence(capsys, monkeypatch):
+    # On this clock a call takes 2 s. A write takes 1 s, which must end before the ranks line up.
+    clock = types.SimpleNamespace(now=0, events=[])
+    clock.perf_counter = clock.monotonic = lambda: clock.now
+
+    def spend(seconds, event):
+        clock.now += seconds
+        clock.events.append(event)
+
+    for module in (_measure, _progress):
+        monkeypatch.setattr(module, "time", clock)
+    monkeypatch.setattr(_measure, "_of_slowest_process", lambda s: spend(0, "line up") or s)
+    progress = _progress.Progress()
+    progress.begin("Stage")
+
+    def count(done, total):
+        progress.count(done, total)
+        spend(1, "write")
+
+    times = _measure.median_ms({"a": lambda: spend(2, "call")}, rounds=3, warmup=1, count=count)
+    assert (times, clock.events) == ({"a": 2000}, ["call", "write", "line up"] * 4)
+    lines = ["0:00 Stage", "0:05 Stage: call 2 of 4", "0:11 Stage: call 4 of 4"]
+    assert capsys.readouterr().err.splitlines() == lines
 
 
 @pytest.mark.slow
@@ -177,3 +205,5 @@ def test_under_the_launcher_only_rank_0_prints(shapes):
         result = process.wait()
     assert (result.status, len(result.stdout.splitlines())) == (0, 1), result
     check(result.json(0), replicas=2)
+    progress = [line for line in result.stderr.splitlines() if line.endswith("(2 of 2)")]
+    assert [line[:3] for line in progress] == ["[0]"], result

@@ -13,6 +13,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
+from gradreduce.cli._progress import Progress
 from gradreduce.cli._shapes import Shapes
 from gradreduce.reducer import DistributedGradReducer
 
@@ -32,16 +33,21 @@ class Measurement(NamedTuple):
 
 def measure(shapes: Shapes, compressors: Mapping[str, Any], rounds: int) -> list[Measurement]:
     """The baseline, then each compressor. Every process must call it."""
+    progress = Progress()
+    progress.begin("Making the gradients")
     grads = _made_uneven(random_gradients(shapes))
     like = [jax.ShapeDtypeStruct(shape, jnp.float32) for shape in shapes]
     baseline = plain_mean(grads)
     found, baseline_times = [], []
     # One at a time, each beside the baseline, so that only one set of residuals is in memory.
-    for name, compressor in compressors.items():
+    for number, (name, compressor) in enumerate(compressors.items(), start=1):
+        progress.begin(f"Measuring {name} ({number} of {len(compressors)})")
         reducer = DistributedGradReducer(AXIS, compression=compressor)
         update = repeated_update(reducer, grads)
         error = float(np.median(np.asarray(_row_errors(update()[0], baseline()))[0]))
-        times = median_ms({BASELINE: baseline, name: update}, rounds, warmup=3)
+        times = median_ms(
+            {BASELINE: baseline, name: update}, rounds, warmup=3, count=progress.count
+        )
         traffic = reducer.traffic(like, jax.device_count())
         found.append((name, times[name], traffic.bytes_per_step, error))
         baseline_times.append(times[BASELINE])
@@ -78,11 +84,15 @@ def repeated_update(reducer: DistributedGradReducer, grads: Any) -> Callable[[],
 
 
 def median_ms(
-    contenders: Mapping[str, Callable[[], object]], rounds: int = 15, warmup: int = 5
+    contenders: Mapping[str, Callable[[], object]],
+    rounds: int = 15,
+    warmup: int = 5,
+    count: Callable[[int, int], None] = lambda done, total: None,
 ) -> dict[str, float]:
     """Times the contenders in turn, so that a drift in machine speed hits them all alike.
 
     The warm-up covers compilation and the few calls that the heap takes to reach its size.
+    After each call, `count` is told how many are done, and of how many.
     """
     times: dict[str, list[float]] = {name: [] for name in contenders}
     # Each is slowed by the clean-up after the one before, so the order changes, alike on all ranks.
@@ -91,7 +101,10 @@ def median_ms(
         for name in order.sample(list(contenders), len(contenders)):
             start = time.perf_counter()
             jax.block_until_ready(contenders[name]())
-            times[name].append(1e3 * _of_slowest_process(time.perf_counter() - start))
+            seconds = time.perf_counter() - start
+            # This comes before the processes line up, so that none waits for it on the clock.
+            count(sum(map(len, times.values())) + 1, (warmup + rounds) * len(contenders))
+            times[name].append(1e3 * _of_slowest_process(seconds))
     return {name: statistics.median(runs[warmup:]) for name, runs in times.items()}
 
 
