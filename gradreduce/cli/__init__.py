@@ -5,6 +5,7 @@ from collections.abc import Sequence
 
 from gradreduce.cli._bench import define_bench
 from gradreduce.cli._run import define_run
+from gradreduce.cli._score import define_score
 
 __all__ = ["main"]
 
@@ -16,6 +17,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     )
     subcommands = parser.add_subparsers(title="commands", metavar="COMMAND", required=True)
     define_run(subcommands.add_parser("run", help="start a job of several processes"))
+    define_score(subcommands.add_parser("score", help="score images against references"))
     define_bench(subcommands.add_parser("bench", help="find the compressor that pays here"))
     arguments = parser.parse_args(argv)
     return int(arguments.handler(arguments))

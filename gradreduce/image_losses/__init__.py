@@ -1,6 +1,7 @@
 """PSNR, SSIM and MS-SSIM, as scores and as training losses."""
 
 from gradreduce.image_losses._cells import MSSSIM, PSNR, SSIM
+from gradreduce.image_losses._folders import score_folders
 from gradreduce.image_losses._metrics import ms_ssim, psnr, ssim, ssim_map
 
-__all__ = ["MSSSIM", "PSNR", "SSIM", "ms_ssim", "psnr", "ssim", "ssim_map"]
+__all__ = ["MSSSIM", "PSNR", "SSIM", "ms_ssim", "psnr", "score_folders", "ssim", "ssim_map"]

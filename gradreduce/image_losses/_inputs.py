@@ -180,7 +180,7 @@ def _as_array(name: str, image: Image) -> Pixels:
         array = image
     elif _pillow.is_pillow(image):
         if _pillow.loses_depth(image):
-            _warn(
+            warn(
                 f"{name} is a file of 16 bits a channel, of which Pillow keeps 8. To score them "
                 "all, read it with cv2.imread(path, cv2.IMREAD_UNCHANGED) or tifffile.imread."
             )
@@ -319,13 +319,13 @@ def _warn_about_range(
     )
     if too_large or too_small:
         origin, span = ("", "max_val is") if low is None else (f" from {low:g}", "the range spans")
-        _warn(
+        warn(
             f"Pixel magnitudes {'reach' if too_large else 'reach only'} {peak:g}{origin}, but "
             f"{span} {max_val:g}. Pass the range of the data as max_val or value_range, or "
             "rescale the images."
         )
     elif from_black and low is None and _are_signed(counted, [end[0] for end in ends], max_val):
-        _warn(
+        warn(
             f"Pixels reach {min(ends)[0]:g}, but SSIM takes 0 for black, and so can score a signed "
             "image as equal to its negative. In place of max_val, pass the values of black and "
             "white, such as value_range=(-1, 1)."
@@ -342,7 +342,7 @@ def _are_signed(images: list[NDArray[Any]], darkest: list[float], max_val: float
     )
 
 
-def _warn(message: str) -> None:
+def warn(message: str) -> None:
     """Warns at the first line outside this package."""
     level, frame = 1, inspect.currentframe()
     while frame is not None and frame.f_globals.get("__name__", "").startswith(f"{__package__}."):

@@ -11,7 +11,7 @@ import numpy as np
 
 Scalar: TypeAlias = float | jax.Array
 
-_CHOICES = {
+CHOICES = {
     "data_format": (
         *(None, "NCHW", "NHWC", "NHW", "CHW", "HWC", "HW"),
         *("NTCHW", "NTHWC", "TCHW", "THWC"),
@@ -115,13 +115,13 @@ def _exponents(name: str, values: object) -> tuple[float, ...]:
 
 
 def _choice(name: str, value: object) -> str | None:
-    if isinstance(value, str | None) and value in _CHOICES[name]:
+    if isinstance(value, str | None) and value in CHOICES[name]:
         return value
-    raise ValueError(f"{name} must be one of {_CHOICES[name]}, got {value!r}.")
+    raise ValueError(f"{name} must be one of {CHOICES[name]}, got {value!r}.")
 
 
 _CHECKS: dict[str, Callable[[str, Any], object]] = {
-    **dict.fromkeys(_CHOICES, _choice),
+    **dict.fromkeys(CHOICES, _choice),
     **dict.fromkeys(("filter_sigma", "k1", "k2"), _positive_float),
     "max_val": _max_val,
     "value_range": _value_range,
