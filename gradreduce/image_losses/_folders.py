@@ -146,6 +146,8 @@ def _read(path: Path) -> NDArray[Any]:
                     "ssim."
                 )
             pixels = _pillow.as_shown(image)
+            if (image.format, image.mode) == ("PPM", "I"):  # Pillow widens a 16-bit PGM to 32 bits.
+                pixels = pixels.astype(np.uint16)
     except Exception as error:  # Pillow's decoders raise errors of many types on a damaged file.
         raise ValueError(
             f"Cannot read {shown(path)}: {str(error).rstrip('.')}. Replace the file."

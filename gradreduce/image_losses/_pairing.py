@@ -78,7 +78,7 @@ def _images_by_name(
     if not images:
         raise ValueError(
             f"{shown(folder)} holds no images{f', only {listed(unknown)}' if unknown else ''}. "
-            "Give a folder of PNG, JPEG, TIFF or other files that Pillow reads."
+            "Give a folder of image files, such as PNG, JPEG or TIFF."
         )
     if unknown:
         warn(f"Left out of {shown(folder)}, as not of a known image type: {listed(unknown)}.")

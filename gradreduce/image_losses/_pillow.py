@@ -17,8 +17,11 @@ def is_pillow(image: object) -> bool:
 
 def loses_depth(image: Any) -> bool:
     """Whether it is a 16-bit file that Pillow is about to cut to 8. A loaded image cannot tell."""
-    layouts = " ".join(str(tile[3]) for tile in getattr(image, "tile", None) or ())
-    return not _is_deep(image) and any(f";16{order}" in layouts for order in "BLN")
+    tiles = getattr(image, "tile", None) or ()
+    layouts = " ".join(str(tile[3]) for tile in tiles)
+    # The decoder of a PPM file is given the value of white, rather than a layout with a depth.
+    is_deep_ppm = any(tile[0] == "ppm" and tile[3][-1] > 255 for tile in tiles)
+    return not _is_deep(image) and (is_deep_ppm or any(f";16{end}" in layouts for end in "BLN"))
 
 
 def as_shown(image: Any) -> NDArray[Any]:

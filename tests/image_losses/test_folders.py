@@ -16,7 +16,7 @@ from skimage.color import rgb2ycbcr
 from skimage.metrics import peak_signal_noise_ratio, structural_similarity
 
 from gradreduce.cli import main
-from gradreduce.image_losses import _metrics, _pillow, score_folders
+from gradreduce.image_losses import _metrics, score_folders
 
 pytestmark = pytest.mark.filterwarnings("error::UserWarning")
 
@@ -142,14 +142,14 @@ def test_files_are_scored_as_they_look():
 
 def test_16_bit_grey_keeps_its_depth_and_takes_a_range():
     a, b = (np.uint16(image[..., 0]) * 16 + image[..., 1] // 16 for image in (A, B))
-    save({"out/a.png": a, "ref/a.tif": b})
+    save({"out/a.png": a, "ref/a.pgm": b})
     assert scores() == {"a.png": expected(a, b, 65535)}
     assert scores(max_val=4095) == {"a.png": expected(a, b, 4095)}
 
 
-def test_what_may_spoil_a_score_gets_one_warning_that_names_the_files(capsys, monkeypatch):
-    monkeypatch.setattr(_pillow, "loses_depth", lambda image: True)
-    save({"out/a.png": A, "ref/a.png": B, "out/b.png": A, "ref/b.png": B, "out/c.exr": b"?"})
+def test_what_may_spoil_a_score_gets_one_warning_that_names_the_files(capsys):
+    deep = b"P6 24 20 65535 " + (np.uint16(B) * 256).astype(">u2").tobytes()
+    save({"out/a.png": A, "ref/a.ppm": deep, "out/b.png": A, "ref/b.ppm": deep, "out/c.exr": b"?"})
     assert main(["score", "out", "ref"]) == 0
     unknown, cut = capsys.readouterr().err.splitlines()
     assert unknown.endswith("warning: Left out of out, as not of a known image type: c.exr.")
