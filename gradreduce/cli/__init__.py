@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from gradreduce.cli._bench import define_bench
 from gradreduce.cli._export import define_export
 from gradreduce.cli._run import define_run
+from gradreduce.cli._score import define_score
 
 __all__ = ["main"]
 
@@ -17,6 +18,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     )
     subcommands = parser.add_subparsers(title="commands", metavar="COMMAND", required=True)
     define_run(subcommands.add_parser("run", help="start a job of several processes"))
+    define_score(subcommands.add_parser("score", help="score images against references"))
     define_bench(subcommands.add_parser("bench", help="find the compressor that pays here"))
     define_export(subcommands.add_parser("export", help="write parameters as safetensors"))
     arguments = parser.parse_args(argv)
