@@ -21,6 +21,8 @@ import optax
 from test_public_api import MODULES, described, members, public_objects
 
 import gradreduce as gr
+from gradreduce.checkpoint._background import BackgroundSave
+from gradreduce.image_losses._report import FolderScores
 from gradreduce.training._diagnosis import Diagnosis
 from gradreduce.training._replica_step import Metrics
 from gradreduce.training._traffic import StepTraffic
@@ -40,7 +42,7 @@ SECTIONS = {
     "image_losses": "Image losses",
 }
 # Users meet these as results, and never make them.
-RETURNED = [GradFunction, Metrics, StepTraffic, Diagnosis]
+RETURNED = [GradFunction, Metrics, StepTraffic, Diagnosis, BackgroundSave, FolderScores]
 HEAD = """\
 # API reference
 
