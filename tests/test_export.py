@@ -219,6 +219,7 @@ def test_bad_arguments_are_refused(capsys, monkeypatch):
         "run/1 out --step 2": "is checkpoint 1, but --step is 2",
         "run/01 out": "must be named by its step number",
         "run run": "it is a folder",
+        "run run/1/manifest/metadata": "it is part of a checkpoint",
         "run new/": "it is a folder",
         "run pipe": "or a device",
         "run new/out": "there is no folder",

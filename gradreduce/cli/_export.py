@@ -87,11 +87,17 @@ def _writable(name: str) -> Path:
         fault = "it is a folder or a device. Name a file, such as model.safetensors"
     elif not path.parent.is_dir():
         fault = f"there is no folder {path.parent}"
+    elif path.exists() and path.suffix != ".safetensors" and any(map(_is_checkpoint, path.parents)):
+        fault = "it is part of a checkpoint. Name a new file, such as model.safetensors"
     elif not all(os.access(x, os.W_OK) for x in (path.parent, path) if x.exists()):
         fault = "it or its folder is read-only"
     else:
         return path
     raise OSError(f"Cannot write {name}: {fault}.")
+
+
+def _is_checkpoint(folder: Path) -> bool:
+    return (folder / "manifest" / "metadata").exists()
 
 
 def _located(checkpoints: str, step: int | None) -> tuple[str, int | None]:

@@ -59,7 +59,7 @@ class Algorithm(ABC):  # noqa: B024
     @property
     def _remedy_for_delay(self) -> str:
         """What to tell a user whose residual has grown far larger than the gradient."""
-        return 'Send more bits, as "int4" or "int8" does.'
+        return "Use a compressor with more bits, or none."
 
     def _applies_to(self, shape: Shape) -> bool:
         """Whether a leaf is worth compressing. Others are summed exactly and have no state."""

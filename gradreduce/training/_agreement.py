@@ -79,6 +79,23 @@ def check_same_examples(parts: PyTree, grid: ReplicaMesh) -> None:
                 )
 
 
+def check_same_params(params: PyTree) -> None:
+    """Raises on every process if they gave `evaluate` different values. Global arrays cannot be."""
+    own = {
+        path: _digest(x)
+        for path, x in by_path(params).items()
+        if hasattr(x, "dtype") and getattr(x, "is_fully_addressable", True)
+    }
+    first, *others = map(json.loads, cluster.allgather_text(json.dumps(own), "evaluate(params=)"))
+    for rank, theirs in enumerate(others, start=1):
+        if differing := [path for path in first | theirs if first.get(path) != theirs.get(path)]:
+            raise ValueError(
+                f"Ranks 0 and {rank} gave evaluate different values for params{differing[0]}, so "
+                f"the score would mix two models. Update an average on every rank, or pass "
+                f"gr.broadcast_parameters(params)."
+            )
+
+
 def _digest(x: jax.Array) -> str:
     return hashlib.sha256(to_host(x).tobytes()).hexdigest()
 

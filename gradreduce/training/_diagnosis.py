@@ -51,7 +51,7 @@ def measure(
             error=_norm(_values(sent[path]) - _values(grad)),
             residual=residual,
             shape=f"{grad.dtype}{list(grad.dense_shape if is_rows(grad) else grad.shape)}",
-            compressor=repr(algorithm),
+            compressor="rows" if is_rows(grad) else repr(algorithm),
             remedy=algorithm._remedy_for_delay,
         )
     return norms
@@ -86,6 +86,7 @@ class Diagnosis:
     residuals: dict[str, float] = field(hash=False)
     advice: tuple[str, ...]
     _leaves: dict[str, LeafNorms] = field(compare=False)
+    _caveats: tuple[str, ...]
 
     def _table(self) -> Table:
         table = [("leaf", "shape", "sent as", "exact norm", "error", "residual / exact")]
@@ -100,14 +101,15 @@ class Diagnosis:
         return [*table, ("all", "", "", f"{total:.3g}", f"{self.error:,.2%}", "")]
 
     def __repr__(self) -> str:
-        return "\n".join([as_text(self._table(), text_columns=3), *self.advice])
+        return "\n".join([as_text(self._table(), text_columns=3), *self._caveats, *self.advice])
 
     def _repr_html_(self) -> str:
-        return as_html(self._table()) + "".join(f"<p>{html.escape(x)}</p>" for x in self.advice)
+        notes = (f"<p>{html.escape(x)}</p>" for x in (*self._caveats, *self.advice))
+        return as_html(self._table()) + "".join(notes)
 
 
-def interpret(norms: dict[str, LeafNorms]) -> Diagnosis:
-    """Turns the results of `measure` into ratios and advice."""
+def interpret(norms: dict[str, LeafNorms], window: int, round: int) -> Diagnosis:
+    """Turns the results of `measure` into a report. `window` and `round` are numbers of steps."""
     leaves: dict[str, LeafNorms] = jax.tree.map(float, norms)
     errors = {path: _ratio(x.error, x.exact) for path, x in leaves.items()}
     residuals = {
@@ -118,7 +120,20 @@ def interpret(norms: dict[str, LeafNorms]) -> Diagnosis:
         math.hypot(*(x.exact for x in leaves.values())),
     )
     errors, residuals = _largest_first(errors), _largest_first(residuals)
-    return Diagnosis(error, errors, residuals, tuple(_advice(leaves, residuals)), leaves)
+    # Noise grows with the root of the number of batches, so a few overstate the gradient of many.
+    too_small = "so the residuals' ratios may be up to {:.1f} times too small."
+    caveats = []
+    if residuals and window > 1:
+        caveats.append(
+            f"One batch stands for a window of {window}, {too_small.format(window**0.5)}"
+        )
+    if residuals and round > 1:
+        caveats.append(
+            f"The round so far stands for all its {round} steps, {too_small.format(round**0.5)} "
+            f"They are right just before a round's last step."
+        )
+    advice = tuple(_advice(leaves, residuals))
+    return Diagnosis(error, errors, residuals, advice, leaves, tuple(caveats))
 
 
 def _advice(leaves: dict[str, LeafNorms], residuals: dict[str, float]) -> list[str]:
@@ -130,9 +145,13 @@ def _advice(leaves: dict[str, LeafNorms], residuals: dict[str, float]) -> list[s
         )
     late: dict[str, list[str]] = {}
     for path, ratio in residuals.items():
-        # A leaf that this batch does not use has no gradient to compare its residual with.
-        if ratio > _LARGEST_HARMLESS_RESIDUAL and leaves[path].exact > 0:
-            late.setdefault(leaves[path].compressor, []).append(path)
+        # The error is what this step adds to the residual. Where that replaces most of it, nothing
+        # waits for long, even if the replicas' gradients cancel and so make the ratio large. And a
+        # leaf that this batch does not use has no gradient to compare its residual with.
+        leaf = leaves[path]
+        lingers = ratio > 2 * _ratio(leaf.error, leaf.exact)
+        if ratio > _LARGEST_HARMLESS_RESIDUAL and lingers and leaf.exact > 0:
+            late.setdefault(leaf.compressor, []).append(path)
     for compressor, (worst, *others) in late.items():
         more = f" The same holds for {len(others)} more of the leaves."
         advice.append(

@@ -1,6 +1,6 @@
 """Reduce, then optimize: the part that `DistributedOptimizer` and `TrainStep` share."""
 
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 from typing import Any, NamedTuple
 
 import jax
@@ -266,18 +266,24 @@ def optimize(
     state: optax.OptState,
     params: PyTree,
     extra: dict[str, Any],
+    place: Callable[[optax.Updates], optax.Updates] = lambda updates: updates,
 ) -> tuple[optax.Updates, optax.OptState]:
-    """The optimizer's updates and next state if the window counts, and otherwise no change."""
+    """The optimizer's updates and next state if the window counts, and otherwise no change.
+
+    `place` may state the updates' sharding. It runs inside each branch.
+    """
 
     def work() -> Any:
         given = stepped_part(grads, state)
         given = given if isinstance(optimizer, RowwiseTransformation) else densify(given)
         arguments = {**extra, "grad": given} if extra.get("grad") is REDUCED else extra
-        return run_optimizer(optimizer, given, state, params, arguments)
+        updates, after = run_optimizer(optimizer, given, state, params, arguments)
+        return place(updates), after
 
     def rest(zeros: PyTree) -> Any:
-        return jax.tree.map(cleared, zeros[0], is_leaf=is_rows), state
+        return place(jax.tree.map(cleared, zeros[0], is_leaf=is_rows)), state
 
+    # A window counts when it ends, unless it has overflowed or has no weight, which is rare.
     with jax.named_scope(WINDOW_SCOPE):
         result: tuple[optax.Updates, optax.OptState] = (
             work() if counts is True else cond_or_idle(counts, work, rest)

@@ -15,6 +15,7 @@ from jax.sharding import PartitionSpec as P
 from gradreduce.core.paths import PyTree, by_path
 from gradreduce.core.placement import note_as_sharded
 from gradreduce.reducer import WARM_SCOPE, WINDOW_SCOPE, DistributedGradReducer
+from gradreduce.training._agreement import check_same_params
 from gradreduce.training._evaluate import batch_sums
 from gradreduce.training._feeding import Feeder
 from gradreduce.training._hlo import find_collectives
@@ -69,6 +70,7 @@ class Programs:
             self._step = SiteSteps(loss, rounds, update, self._stored)
         window, every = reducer.accumulation_steps, rounds.options.every if rounds else 1
         self._odds = {WINDOW_SCOPE: 1 / window, ROUND_SCOPE: 1 / (window * every), WARM_SCOPE: 1}
+        self._skips_exchanges = window * every > 1 or reducer.warmup_steps > 0
         self._shardings = list(map(held.grid.sharding, jax.tree.leaves(held.specs(state))))
         self._sharded = [i for i, path in enumerate(by_path(state)) if not layout.is_stacked(path)]
         self._compiled: dict[tuple[Hashable, ...], Any] = {}
@@ -94,8 +96,15 @@ class Programs:
         return lowered
 
     def traffic(self, state: TrainState, batch: PyTree, shared: Frozen) -> StepTraffic:
-        mesh, text = self._stored.grid.mesh, self.lower(state, batch, shared).compile().as_text()
-        found = find_collectives(text or "", mesh.size, self._odds)
+        mesh = self._stored.grid.mesh
+        text = self.lower(state, batch, shared).compile().as_text() or ""
+        found = find_collectives(text, mesh.size, self._odds)
+        if found and self._skips_exchanges and not any(f"{x}/cond" in text for x in self._odds):
+            raise RuntimeError(
+                "The compiled step has lost the named scopes that tell how often its parts run. "
+                "Leave jax_include_full_tracebacks_in_locations on, and clear any compilation "
+                "cache that was filled without it."
+            )
         if any(x.is_in_open_loop for x in found):
             warnings.warn(
                 "This step has collectives in a loop whose length depends on the data, such as a "
@@ -122,7 +131,10 @@ class Programs:
         trained, frozen = partition(params)
         shapes = map_by_path(exported, self._stored.shapes(state.params, ".params"), ".params")
         _check_params(trained, shapes)
+        if feeder.spans_processes:
+            check_same_params(without(params, {x.removeprefix(".params") for x in layout.local}))
         with mesh_context(None):
+            trained = jax.tree.map(lambda x, like: x.astype(like.dtype), trained, shapes)
             state = state._replace(params=map_by_path(stored, trained, ".params"))
             # An average that the optimizer keeps has only the float arrays. The state has the rest.
             if frozen.array_places or frozen.objects:
@@ -220,7 +232,7 @@ def _check_params(given: PyTree, expected: PyTree) -> None:
         place, has, needs = difference
         raise ValueError(
             f"{place} is {has} in what evaluate was given, but {needs} in the state. Pass a tree "
-            f"like step.params(state), with floats only where that has floats."
+            f"like step.params(state), with floats where that has floats, and only there."
         )
 
 

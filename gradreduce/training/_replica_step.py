@@ -11,6 +11,7 @@ from jax import Array
 from jax.sharding import PartitionSpec as P
 
 from gradreduce.core.axis import Axis, AxisName
+from gradreduce.core.dtypes import widen
 from gradreduce.core.paths import PyTree, by_path
 from gradreduce.reducer import DistributedGradReducer, ReducerState
 from gradreduce.sparse import Rows
@@ -105,13 +106,20 @@ class Step:
     ) -> dict[str, LeafNorms]:
         """Reduces the batch's gradient as a window of its own after any warm-up, and exactly."""
         gradient = self._gradient(state)
-        arguments = self._loss_arguments(splits, state, batch, shared)
+        inputs, input_splits, scale = self._loss_arguments(splits, state, batch, shared)
+        # Where a window's gradients are summed, its residual is in the units of that sum.
+        batches = 1 if self.reducer.mean else self.reducer.accumulation_steps
+        scale = None if scale is None else scale / batches
+
+        def window_loss(inputs: Inputs) -> LossOutputs:
+            outputs = self.loss(inputs)
+            return outputs._replace(loss=batches * widen(outputs.loss))
 
         def reduced(before: ReducerState | None, **options: Any) -> PyTree:
             reducer = replace(self.reducer, accumulation_steps=1, warmup_steps=0, **options)
             shards = replace(gradient.shards, reducer=reducer)
-            grads = replace(gradient, shards=shards)(before, *arguments).grads
-            return without(grads, shards.local)
+            own = replace(gradient, shards=shards, loss_fn=window_loss)
+            return without(own(before, inputs, input_splits, scale).grads, shards.local)
 
         before = state.opt_state.reducer._replace(accumulated={}, weight=None)
         exact = reduced(None, compression="none", compress_over=None)
@@ -203,7 +211,10 @@ class Step:
         args = self.stored.without_replica_axis(state, kept=kept), reduced.grads, reduced.totals
         update = functools.partial(self.update, objective=objective)
         if not kept and not traits.uses_axes:
-            after, report = update(*args)
+            gathers = layout.shares_optimizer and self.update.accumulates
+            after, report = update(
+                *args, update_specs=layout.specs_under(".params") if gathers else None
+            )
             return self.stored.with_replica_axis(after), report
 
         def axes(tree: PyTree, is_mapped: Callable[[str], bool]) -> PyTree:

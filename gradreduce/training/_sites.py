@@ -122,11 +122,14 @@ class SiteSteps:
         warm = dataclasses.replace(self, rounds=Rounds(self.rounds.options, reducer))
 
         def one_site(state: TrainState, batch: PyTree, shared: Frozen) -> Any:
-            after, _ = self._end_window(self._step_site(splits, state, batch, shared)[0])
+            after, _, (metrics, *_) = self._step_site(splits, state, batch, shared)
+            after, _ = self._end_window(after)
             own, round = unstacked((after.site_params, after.round))
             start = self._within_site.without_replica_axis(_averaged_params(after), ".params")
             # A residual is left by whole rounds, so the change so far is stretched to one.
             stretch = self.rounds.options.every / round.steps
+            # A site skips a step that is not finite, which would hide the fault from the report.
+            stretch = jnp.where(metrics.skipped | ~jnp.isfinite(metrics.loss), jnp.nan, stretch)
             change = jax.tree.map(lambda x, y: stretch * difference(x, y), start, own)
             _, compressed, _ = warm._exchange(round.reducer, change, round.weight)
             exact = average(change, round.weight, Axis.bind(self.rounds.sites))

@@ -12,7 +12,7 @@ from jax.sharding import Mesh
 from gradreduce import cluster
 from gradreduce.core.axis import axis_names
 from gradreduce.core.checks import refuse_live_modules
-from gradreduce.core.paths import PyTree
+from gradreduce.core.paths import PyTree, by_path
 from gradreduce.reducer import DistributedGradReducer
 from gradreduce.sparse import Rows
 from gradreduce.training._agreement import check_agreement, check_same_examples
@@ -197,6 +197,7 @@ class TrainStep:
         programs, feeder, is_first = self._programs_for(state), self._feeder, True
         if params is not None:
             refuse_live_modules(params, "params")
+            _refuse_shapes("evaluate", params=params)
             state = programs.with_params(state, params)
 
         def sums(padded: PyTree) -> PyTree:
@@ -244,9 +245,12 @@ class TrainStep:
         >>> step.diagnose(step.init(jnp.zeros(64)), np.full(8, 2.0)).error
         0.75
         """
+        _refuse_shapes("diagnose", state=state, batch=batch, shared=shared)
         programs = self._programs_for(state)
         parts, placed = self._agreed_inputs(programs, batch, shared)
-        return interpret(self._run(programs, "diagnose", state, parts, placed))
+        norms = self._run(programs, "diagnose", state, parts, placed)
+        every = self._rounds.options.every if self._rounds else 1
+        return interpret(norms, self._reducer.accumulation_steps, every)
 
     def params(self, state: TrainState) -> PyTree:
         """A copy of the parameters, sharded as they were given.
@@ -348,6 +352,13 @@ class TrainStep:
 
     def _export(self, state: TrainState, field: str) -> PyTree:
         return self._programs_for(state).export(state, field, self._came_on_mesh)
+
+
+def _refuse_shapes(method: str, **arguments: PyTree) -> None:
+    for name, tree in arguments.items():
+        for path, x in by_path(tree).items():
+            if isinstance(x, jax.ShapeDtypeStruct):
+                raise TypeError(f"{method} needs arrays, but {name}{path} is a ShapeDtypeStruct.")
 
 
 def _form(tree: PyTree) -> tuple[Hashable, Hashable]:

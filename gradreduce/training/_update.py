@@ -7,7 +7,8 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 import optax
-from jax import Array
+from jax import Array, lax
+from jax.sharding import PartitionSpec as P
 
 from gradreduce.core.dtypes import widen
 from gradreduce.core.paths import PyTree, by_path
@@ -15,6 +16,7 @@ from gradreduce.core.row_tensor import RowTensor, is_rows
 from gradreduce.reducer import share, weighted
 from gradreduce.sparse import apply_updates
 from gradreduce.training._loss_scale import LossScale, OverflowWatch, next_scale
+from gradreduce.training._mesh import Specs
 from gradreduce.training._optimizer import REDUCED, optimize, with_zeros
 from gradreduce.training._partition import map_by_path, select, without
 from gradreduce.training._reduced_gradient import Totals
@@ -53,8 +55,28 @@ class Update:
 
     @jax.named_scope("update")
     def __call__(
-        self, state: TrainState, grads: PyTree, totals: Totals, objective: Objective | None
+        self,
+        state: TrainState,
+        grads: PyTree,
+        totals: Totals,
+        objective: Objective | None,
+        update_specs: Specs | None = None,
     ) -> tuple[TrainState, Report]:
+        """With `update_specs`, the updates are split that way in the optimizer's own branch.
+
+        Where each replica computes a share of them, they are then gathered only when a window ends.
+        """
+
+        def gathered(updates: PyTree) -> PyTree:
+            if (specs := update_specs) is None:
+                return updates
+            return map_by_path(
+                lambda path, x: (
+                    x if is_rows(x) else lax.with_sharding_constraint(x, specs.get(path, P()))
+                ),
+                updates,
+            )
+
         counts: Any = True if totals.counts is None else totals.counts
         if totals.loss is not None:
             state = self._after_batch(state, totals)
@@ -67,7 +89,9 @@ class Update:
         offered = {"value": value, "grad": REDUCED, **_loss_functions(objective, value.dtype)}
         extra = {name: offered[name] for name in self.traits.arguments}
         whole, inner = with_zeros(grads, state.params), state.opt_state.inner
-        updates, inner = optimize(self.optimizer, counts, whole, inner, state.params, extra)
+        updates, inner = optimize(
+            self.optimizer, counts, whole, inner, state.params, extra, gathered
+        )
         with jax.named_scope("optimizer"):
             params = apply_updates(state.params, updates)
         _check_shapes(state.params, params)

@@ -74,6 +74,7 @@ def test_a_steps_traffic_is_what_the_kernel_counts():
     assert found["ratios"] == pytest.approx(dict.fromkeys(found["ratios"], 1), abs=0.1)
     # Gradients of 1 and 3 are both sent as 0.5. Each rank's local leaf meets its own example.
     assert (found["error"], found["value"]) == pytest.approx((0.75, 2 * (1 * 1 + 3 * 3) / 2))
+    assert "different values for params[0]" in found["refusal"]
 
 
 DISAGREEMENTS = """

@@ -80,6 +80,36 @@ def test_with_local_steps_it_examines_the_change_of_a_whole_round():
     first = jax.tree.map(lambda x: 4 * x, batch(0))
     half_a_round = jax.tree.map(lambda x, y: 2 * (x + y), batch(1), batch(2))
     check(step.diagnose(state, batch(2)), first, half_a_round)
+    spoilt = batch(2)
+    spoilt["large"][1] = np.nan  # The second site would skip this step.
+    report = step.diagnose(state, spoilt)
+    assert "not finite" in report.advice[0] and "up to 2.0 times too small" in str(report)
+
+
+@pytest.mark.slow
+def test_a_batch_stands_for_the_sum_of_a_window_where_gradients_are_summed():
+    reducer = gr.DistributedGradReducer(compression="2bit", accumulation_steps=4, mean=False)
+    step = gr.TrainStep(loss, optax.sgd(1), reducer, mesh=MESH, loss_scale=64)
+    state = step.init(PARAMS)
+    for _ in range(4):
+        state, _ = step(state, batch(0))
+    check(step.diagnose(state, batch(1)), *jax.tree.map(lambda x: 4 * x, (batch(0), batch(1))))
+
+
+@pytest.mark.slow
+def test_gradients_that_cancel_between_replicas_are_no_runaway():
+    step = gr.TrainStep(
+        loss, optax.sgd(1), gr.DistributedGradReducer(compression="int2"), mesh=MESH
+    )
+
+    def opposed(seed):
+        return jax.tree.map(lambda x, y: np.stack([x[0], -x[0]]) + y / 50, batch(seed), batch(9))
+
+    state = step.init(PARAMS)
+    for seed in range(5):
+        state, _ = step(state, opposed(seed))
+    report = step.diagnose(state, opposed(5))
+    assert max(report.residuals.values()) > 10 and report.advice == ()
 
 
 def test_it_names_a_runaway_residual_and_a_gradient_that_is_not_finite():

@@ -146,6 +146,7 @@ def test_a_state_from_before_layouts_continues():
 @pytest.mark.parametrize("is_split", [False, pytest.param(True, marks=pytest.mark.slow)])
 def test_evaluate_scores_the_parameters_that_it_is_given(is_split):
     def values(params, x):
+        assert params["w"].dtype == jnp.bfloat16
         return x @ params["w"].astype(jnp.float32) + params["offset"]
 
     mesh, x = mesh_of(2), np.float32([[1, 2], [3, 4], [5, 9]])
@@ -153,17 +154,19 @@ def test_evaluate_scores_the_parameters_that_it_is_given(is_split):
     w = jax.device_put(w, jax.NamedSharding(mesh, jax.P("data"))) if is_split else w
     step = gr.TrainStep(lambda *args: values(*args).mean(), optax.sgd(1), mesh=mesh)
     state = step.init({"w": w, "offset": np.int32(100)})
-    average = jnp.float32([1.001, 2.0])  # More exact than the parameters, as averages are kept.
-    for offset, expected in (np.int32(7), 20.003), (None, 113.003):
+    average = jnp.float32([1.001, 2.0])  # An average is kept in float32, and scored as the model.
+    for offset, expected in (np.int32(7), 20), (None, 113):
         found = step.evaluate(state, values, [x], params={"w": average, "offset": offset})
         assert found == pytest.approx(expected, rel=1e-6)
     assert step.evaluate(state, values, [x], params=step.params(state)) == 108
     assert step.evaluate(state, values, [x]) == 108 and not average.is_deleted()
     for wrong, message in [
         ({"w": np.ones(3), "offset": None}, r"params\['w'\] is \(3,\) .* but \(2,\) in the state"),
-        ({"w": average, "offset": 1.0}, r"params\['offset'\] .* floats only where"),
+        ({"w": average, "offset": 1.0}, r"params\['offset'\] .* and only there"),
         ({"w": average, "offset": np.int32([1])}, r"params\['offset'\] is \(1,\)"),
         (state, "like step.params"),
     ]:
         with pytest.raises(ValueError, match=message):
             step.evaluate(state, values, [x], params=wrong)
+    with pytest.raises(TypeError, match=r"params\['w'\] is a ShapeDtypeStruct"):
+        step.evaluate(state, values, [x], params=jax.eval_shape(lambda: {"w": average}))

@@ -41,6 +41,7 @@ def traffic(optimizer=SGD, weights=WEIGHTS, mesh=None, shard_optimizer=False, **
         ({"compression": "bf16", "warmup_steps": 5}, 0.75),
         ({"accumulation_steps": 3}, 0.5),
         ({"shard_optimizer": True, "compression": "bf16"}, 0.375 + 0.75),
+        ({"shard_optimizer": True, "accumulation_steps": 3}, 0.5),
         ({"optimizer": gr.LocalSteps(SGD, 4), "accumulation_steps": 2}, 1.5 / 8),
         quick=[({"accumulation_steps": 3}, 0.5)],
     ),
@@ -78,6 +79,17 @@ def test_one_device_sends_nothing_and_a_line_search_is_flagged():
     search = optax.chain(optax.sgd(1), optax.scale_by_backtracking_linesearch(5))
     with pytest.warns(UserWarning, match="counts one turn"):
         traffic(search)
+
+
+@pytest.mark.slow
+def test_a_program_without_its_scopes_is_refused(monkeypatch):
+    """Without full tracebacks, JAX 0.10 lists the scopes apart from the operations."""
+    as_text = jax.stages.Compiled.as_text
+    monkeypatch.setattr(
+        jax.stages.Compiled, "as_text", lambda x: as_text(x).replace("_ends/", '_ends"')
+    )
+    with pytest.raises(RuntimeError, match="lost the named scopes"):
+        traffic(accumulation_steps=3)
 
 
 def program(*instructions):

@@ -56,4 +56,8 @@ step = gr.TrainStep(lambda w, x: (w[0].sum() + w[1]) * x.mean(), sgd, reducer)
 state, own = step.init((np.zeros(32, "f"), 0.0)), np.float32([1 + 2 * gr.rank()])
 others = np.full(32, 2, "f"), own
 value = step.evaluate(state, lambda w, x: w[0].mean() * w[1] * x, [own], params=others)
-print(json.dumps({"ratios": ratios, "error": step.diagnose(state, own).error, "value": value}))
+found = {"ratios": ratios, "error": step.diagnose(state, own).error, "value": value}
+try:
+    step.evaluate(state, lambda w, x: x, [own], params=(others[0] + gr.rank(), own))
+except ValueError as error:
+    print(json.dumps(found | {"refusal": str(error)}))
