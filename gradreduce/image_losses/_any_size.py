@@ -49,6 +49,7 @@ def psnr_and_ssim(
 
 
 def _psnr(images: Sequence[NDArray[Any]], patch: int, options: dict[str, Any]) -> float:
+    # Decibels cannot be averaged, so each patch's are turned back into its mean squared error.
     errors, pixels = [], []
     for top, left, height, width in _regions(images[0].shape[:2], patch):
         valid = np.zeros((patch, patch), bool)
@@ -67,13 +68,14 @@ def _ssim(
     The "matlab" convention first averages blocks of pixels, and all lengths here count blocks.
     It takes a block's side from the image's size, and picks the same for a patch of 256 blocks.
     It also mirrors an image's edge to fill the first block, which would be wrong for a patch from
-    the middle. So the whole image gets a mirrored border, and each patch hides its first block.
+    the middle. So the whole image gets a mirrored border of one block, and each patch starts one
+    block early. Masking its first row and column of pixels leaves that block out of every window.
     """
     sides = images[0].shape[:2]
     block = window.first_pooling(sides)
     bordered = [np.pad(image, [(block, block)] * 2 + [(0, 0)], "symmetric") for image in images]
     positions = [math.ceil(side / block) - window.margin for side in sides]
-    extra = 1 + window.margin
+    extra = 1 + window.margin  # the blocks of a patch at which no window is scored
     scores, windows = [], []
     for top, left, height, width in _regions(positions, patch - extra):
         valid = np.zeros((patch * block, patch * block), bool)

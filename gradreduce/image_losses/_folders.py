@@ -76,7 +76,7 @@ def score_folders(
     for pair in tqdm(pairs, "Scoring", unit="image", leave=False, disable=not progress):
         with warnings.catch_warnings(record=True, action="always", category=UserWarning) as caught:
             try:
-                images = _read_pair(pair, modcrop)
+                images = _read_pair(pair, modcrop, color)
                 # After one fault there will be no result. The rest are read only to name theirs.
                 if not faults:
                     rows.append(Row(pair.name, *psnr_and_ssim(*images, **settings)))
@@ -108,10 +108,20 @@ def _image_extensions() -> set[str]:
     }
 
 
-def _read_pair(pair: FilePair, modcrop: int) -> tuple[NDArray[Any], NDArray[Any]]:
+def _read_pair(
+    pair: FilePair, modcrop: int, color: str | None
+) -> tuple[NDArray[Any], NDArray[Any]]:
     """The output and the reference, as arrays of one shape and dtype."""
-    output, reference = _pillow.made_alike(_read(pair.output), _read(pair.reference))
+    output, reference = _read(pair.output), _read(pair.reference)
+    if color == "y" and output.ndim != reference.ndim:
+        warn(
+            "One image of the pair is grey, and is converted to Y as a grey RGB image would be. If "
+            "it holds Y already, that is wrong: save the other's Y as a grey image too."
+        )
+    output, reference = _pillow.made_alike(output, reference)
     height, width = (side - side % modcrop for side in reference.shape[:2])
+    if output.shape == reference.shape:
+        output = output[:height, :width]
     if output.shape[:2] != (height, width):
         excess = np.subtract(reference.shape[:2], output.shape[:2])
         fix = "Save both at one size."
@@ -150,7 +160,8 @@ def _read(path: Path) -> NDArray[Any]:
                 pixels = pixels.astype(np.uint16)
     except Exception as error:  # Pillow's decoders raise errors of many types on a damaged file.
         raise ValueError(
-            f"Cannot read {shown(path)}: {str(error).rstrip('.')}. Replace the file."
+            f"Cannot read {shown(path)}: {str(error).rstrip('.')}. It is damaged, or of a kind "
+            f"that Pillow does not support, such as a float colour TIFF. Replace or convert it."
         ) from error
     if frames > 1:
         raise ValueError(f"{shown(path)} holds {frames} frames. Save each as a file of its own.")

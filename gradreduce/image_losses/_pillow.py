@@ -8,6 +8,7 @@ from numpy.typing import NDArray
 
 _GREY_MODES = ("1", "L", "LA", "La")
 _WHITE = {"bool": 1, "uint8": 255, "uint16": 65535}
+_BITS_PER_SAMPLE, _PLANAR_CONFIGURATION = 258, 284  # TIFF tags
 
 
 def is_pillow(image: object) -> bool:
@@ -28,6 +29,13 @@ def as_shown(image: Any) -> NDArray[Any]:
     """Upright, on a white page: HW for a grey image, else RGB as HWC."""
     from PIL import ImageOps
 
+    tags = getattr(image, "tag_v2", {})
+    is_planar = tags.get(_PLANAR_CONFIGURATION) == 2 and len(image.getbands()) > 1
+    if is_planar and np.max(tags.get(_BITS_PER_SAMPLE, 8)) > 8:
+        raise ValueError(
+            "Pillow misreads a 16-bit TIFF file that stores its channels one after another, but "
+            "tifffile.imread gives an array that psnr and ssim take."
+        )
     image = ImageOps.exif_transpose(image)
     if _is_deep(image):
         values = np.array(image)

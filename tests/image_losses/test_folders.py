@@ -9,6 +9,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+import tifffile
 from image_losses import oracle
 from PIL import Image
 from scipy.ndimage import uniform_filter
@@ -174,6 +175,25 @@ def test_what_may_spoil_a_score_gets_one_warning_that_names_the_files(capsys):
 def test_a_file_that_cannot_be_scored_is_named(files, message, capsys):
     save({"out/a.png": A, "ref/a.png": B, **files})
     assert message in refusal(capsys)
+
+
+def test_a_tiff_that_pillow_would_misread_is_refused(capsys):
+    save({"ref/a.png": B, "out/.keep": b""})
+    tifffile.imwrite("out/a.tif", np.moveaxis(np.uint16(A) * 257, -1, 0), photometric="rgb")
+    assert "Pillow misreads" in refusal(capsys)
+    tifffile.imwrite("out/a.tif", np.moveaxis(A, -1, 0), photometric="rgb")
+    assert scores()["a.tif"] == expected(A, B)
+
+
+def test_a_grey_image_that_may_hold_luma_already_is_named():
+    save({"out/a.png": A[..., 0], "ref/a.png": B})
+    with pytest.warns(UserWarning, match="a.png: One image of the pair is grey"):
+        scores(color="y")
+
+
+def test_modcrop_cuts_a_pair_of_one_size_alike():
+    save({"out/a.png": A, "ref/a.png": B})
+    assert scores(modcrop=7)["a.png"] == expected(A[:14, :21], B[:14, :21])
 
 
 def test_part_of_a_file_is_never_scored(capsys):
