@@ -2,6 +2,8 @@
 
 import atexit
 import contextlib
+import gc
+import io
 import logging
 import os
 import sys
@@ -11,6 +13,8 @@ import warnings
 from collections.abc import Callable
 
 import jax
+
+from gradreduce.cluster import AwaitedThread, report_interrupted_threads
 
 
 class BackgroundSave:
@@ -23,8 +27,8 @@ class BackgroundSave:
         _unreported.append(self)
         # Python waits for a thread that is not a daemon before it runs any exit handler, and so
         # before this rank leaves its job. One that starts in an exit handler would be cut off.
-        thread = threading.Thread(
-            target=self._run, args=(write,), name="gradreduce-save", daemon=False
+        thread = AwaitedThread(
+            target=self._run, args=(write,), name=f"the background save of {name}", daemon=False
         )
         if threading.main_thread().is_alive():
             with contextlib.suppress(RuntimeError):  # The system has no thread to give.
@@ -53,6 +57,10 @@ class BackgroundSave:
         except BaseException as error:
             error.add_note(f"This error ended the background save of {self._name}.")
             self._error = error
+            # The script may not ask for hours, or may fail for another reason before it does.
+            print(
+                f"gradreduce: the background save of {self._name} failed: {error}", file=sys.stderr
+            )
         finally:
             self._ended.set()
 
@@ -64,7 +72,11 @@ _unreported: list[BackgroundSave] = []
 def wait_before_saving() -> None:
     """Waits for any save under way, and raises its error unless `wait` already has."""
     for save in list(_unreported):
-        save.wait()
+        try:
+            save.wait()
+        except Exception as error:
+            error.add_note("The save that raises it has written nothing either. Call it again.")
+            raise
 
 
 def wait_before_reading() -> None:
@@ -91,11 +103,12 @@ def _fail_if_a_save_was_lost() -> None:
         for save in lost:
             if save._error is not None:
                 traceback.print_exception(save._error)
-            outcome = "was interrupted" if save._error is None else "failed"
-            print(f"gradreduce: the background save of {save._name} {outcome}.", file=sys.stderr)
+        report_interrupted_threads()
         logging.shutdown()
-        sys.stderr.flush()
-        sys.stdout.flush()
+        # Python would have flushed the script's open files later in its shutdown.
+        for file in (x for x in gc.get_objects() if issubclass(type(x), io.IOBase)):
+            with contextlib.suppress(Exception):
+                file.flush()
         jax.distributed.shutdown()  # Otherwise the other ranks would take this exit for a crash.
     finally:
         os._exit(1)  # An exit handler has no other way to set the status.

@@ -2,10 +2,11 @@
 
 import contextlib
 import dataclasses
+import functools
 import json
 import warnings
 from collections.abc import Callable
-from typing import Any, Literal, TypeVar, overload
+from typing import Any, Literal, NamedTuple, TypeVar, overload
 
 import jax
 import numpy as np
@@ -27,6 +28,16 @@ from gradreduce.core.varying import Tree
 from gradreduce.training import check_agreement
 
 T = TypeVar("T")
+
+
+class _Settings(NamedTuple):
+    """The arguments of a save on which all ranks must agree."""
+
+    step: int
+    keep: int | None
+    overwrite: bool
+    replica_axis: bool | None
+    wait: bool
 
 
 @overload
@@ -102,39 +113,38 @@ def save_checkpoint(
 
     def prepare() -> tuple[Any, Any]:
         wait_before_saving()
-        settings = (
+        settings = _Settings(
             whole_number("step", step, minimum=0),
             None if keep is None else whole_number("keep", keep),
             _flag("overwrite", overwrite),
             None if replica_axis is None else _flag("replica_axis", replica_axis),
             _flag("wait", wait),
         )
-        folder, saving, own = Folder(directory), Saving(state, settings[3]), _as_json(metadata)
+        folder, saving, own = (
+            Folder(directory),
+            Saving(state, settings.replica_axis),
+            _as_json(metadata),
+        )
         if not wait:
             saving.take_snapshot()
         return (folder, saving), (settings, own)
 
     (folder, saving), reports = ranks.share(prepare)
-    step, keep, overwrite, _, wait = _agreed([settings for settings, _ in reports])
+    agreed = _Settings(*_agreed([settings for settings, _ in reports]))
     check_agreement(state, name="state")
-    arguments = folder, saving, step, keep, overwrite, [value for _, value in reports]
-    if wait:
-        _save(ranks, *arguments)
-        return None
-    ranks = dataclasses.replace(ranks, in_background=True)
-    return BackgroundSave(f"checkpoint {step} in {folder.name}", lambda: _save(ranks, *arguments))
+    ranks = dataclasses.replace(ranks, in_background=not agreed.wait)
+    save = functools.partial(_save, ranks, folder, saving, agreed, [value for _, value in reports])
+    if not agreed.wait:
+        return BackgroundSave(f"checkpoint {agreed.step} in {folder.name}", save)
+    save()
+    return None
 
 
 def _save(
-    ranks: Ranks,
-    folder: Folder,
-    saving: Saving,
-    step: int,
-    keep: int | None,
-    overwrite: bool,
-    metadata: list[Any],
+    ranks: Ranks, folder: Folder, saving: Saving, settings: _Settings, metadata: list[Any]
 ) -> None:
     """Does all of a save that touches the storage."""
+    step, keep, overwrite = settings.step, settings.keep, settings.overwrite
     with contextlib.ExitStack() as held:
         held.callback(saving.drop_snapshot)
         ranks.on_first(lambda: held.enter_context(folder.storage.locked()))

@@ -7,6 +7,18 @@ import sys
 from collections.abc import Iterator
 from pathlib import Path
 
+_lock_descriptors: set[int] = set()
+
+
+def _close_inherited_locks() -> None:
+    """A data loader forked during a background save would keep the lock after its parent died."""
+    while _lock_descriptors:
+        os.close(_lock_descriptors.pop())
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_close_inherited_locks)
+
 
 @contextlib.contextmanager
 def locked(root: Path) -> Iterator[None]:
@@ -22,9 +34,11 @@ def locked(root: Path) -> Iterator[None]:
             root.mkdir(parents=True, exist_ok=True)
             descriptor = os.open(root, os.O_RDONLY)
             held.callback(os.close, descriptor)
+            _lock_descriptors.add(descriptor)
+            held.callback(_lock_descriptors.discard, descriptor)
             try:
                 fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
-                # Closing would not be enough if a process was forked meanwhile.
+                # Closing would not be enough if C code had forked a process meanwhile.
                 held.callback(fcntl.flock, descriptor, fcntl.LOCK_UN)
             except BlockingIOError:
                 raise

@@ -1,10 +1,8 @@
 """Restores a checkpoint under another compressor, accumulation or loss scale."""
 
-import warnings
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 
 from gradreduce.checkpoint._leaves import paths_of, reducer_states
 from gradreduce.checkpoint._resizing import saved_value
@@ -63,27 +61,26 @@ def needs_reset(path: str, entry: Entry | None, like: Any) -> ValueError:
     )
 
 
-def warn_of_unchecked_window(stored: Stored, like: Any) -> None:
-    """Warns of an unfinished window that would be wrong under another `accumulation_steps`.
+def check_sparse_windows(stored: Stored, like: Any) -> None:
+    """Refuses an unfinished window whose sparse rows the next batches would overwrite.
 
-    No state records that setting, so a change cannot be seen here. Dense floats do not depend on
-    it, because their sum is divided by the weight that was accumulated with it. Sparse rows do,
-    because it decides where the next batch's rows go, and integers are divided by it.
+    A sparse accumulator has an equal slot for each batch of a window. With twice the batches of
+    half the size it has the same shape, so the shapes alone do not show such a change.
     """
-    for state, paths in reducer_states(like):
-        pairs = (jax.tree.leaves(x.accumulated, is_leaf=is_rows) for x in (state, paths))
-        for buffer, named in zip(*pairs, strict=True):
-            if not is_rows(buffer) and jnp.issubdtype(buffer.dtype, jnp.inexact):
+    for prefix, state in nodes(like, lambda node: isinstance(node, TrainState)):
+        steps, reducer = state.layout and state.layout.window_steps, f"{prefix}.opt_state.reducer"
+        for key, buffer in state.opt_state.reducer.accumulated.items():
+            if not (steps and is_rows(buffer)):
                 continue
-            if saved_value(stored, paths.micro_step).any() and (
-                is_rows(buffer) or saved_value(stored, named).any()
-            ):
-                warnings.warn(
-                    f"state{jax.tree.leaves(named)[0]} is a sparse or integer accumulator from the "
-                    f"middle of a window, which gives a wrong gradient if accumulation_steps has "
-                    f"changed. If it has, pass reset_reducer=True. A checkpoint from the end of a "
-                    f"window is safe either way.",
-                    RuntimeWarning,
-                    stacklevel=2,
+            path = f"{reducer}.accumulated[{key!r}].indices"
+            done, ids = (
+                saved_value(stored, f"{reducer}.micro_step").max(),
+                saved_value(stored, path),
+            )
+            in_later_slots = ids[..., min(done, steps - 1) * (ids.shape[-1] // steps) :]
+            if done and (in_later_slots != buffer.dense_shape[0]).any():
+                raise ValueError(
+                    f"state{path} was saved in the middle of a window of another length than "
+                    f"{steps}. Restore with the saved accumulation_steps, or pass "
+                    f"reset_reducer=True to drop that window."
                 )
-                return

@@ -66,7 +66,7 @@ def restored(stored: Stored, like: Tree, reset_reducer: bool) -> Tree:
 
     state: Tree = jax.tree.map_with_path(rebuilt, like)
     if not reset_reducer:
-        _resetting.warn_of_unchecked_window(stored, like)
+        _resetting.check_sparse_windows(stored, like)
     return state
 
 

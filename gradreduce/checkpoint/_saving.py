@@ -144,12 +144,13 @@ class Saving:
         return {path: Entry(str(x.dtype), x.shape, None, False) for path, x in copies.items()}
 
     def _has_equal_rows(self, path: str) -> bool:
-        first: dict[Box, str] = {}
-        return all(
-            first.setdefault(box[1:], digest) == digest
-            for box, fetch in self._own_blocks(path, has_rows=False)
-            for digest in map(_digest, fetch())
-        )
+        first: dict[Box, NDArray[np.uint8]] = {}
+        for box, fetch in self._own_blocks(path, has_rows=False):
+            block = np.ascontiguousarray(fetch())
+            rows = block.reshape(len(block), -1).view(np.uint8)
+            if not (rows == first.setdefault(box[1:], rows[0].copy())).all():
+                return False
+        return True
 
     def _own_blocks(self, path: str, has_rows: bool) -> Iterator[tuple[Box, Any]]:
         for index, fetch in self._own_shards(path):

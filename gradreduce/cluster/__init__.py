@@ -9,6 +9,8 @@ from gradreduce.cluster._objects import allgather_object, barrier, broadcast_obj
 from gradreduce.cluster._objects import allgather_text as allgather_text
 from gradreduce.cluster._progress import count_step as count_step
 from gradreduce.cluster._stopping import stop_requested, together
+from gradreduce.cluster._threads import AwaitedThread as AwaitedThread
+from gradreduce.cluster._threads import report_interrupted_threads as report_interrupted_threads
 
 __all__ = [
     "allgather_object",

@@ -14,6 +14,7 @@ import jax
 from gradreduce.cluster._failure import Failure, OutOfStepError
 from gradreduce.cluster._lifeline import Lifeline
 from gradreduce.cluster._store import Store
+from gradreduce.cluster._threads import wait_for_threads
 
 # Hears of the `SystemExit` that ends the program, which neither excepthook nor atexit does.
 on_system_exit: Callable[[object], None] | None = None
@@ -41,7 +42,17 @@ def install_exit_hooks(store: Store, lifeline: Lifeline) -> None:
     def announce_exception(error: BaseException) -> None:
         if isinstance(error, jax.errors.JaxRuntimeError) or "Gloo" in str(error):
             time.sleep(0.2)  # If a rank's death caused this, let the lifeline name that rank.
-        lifeline.announce(_failure_of(lifeline.rank, error))
+        if isinstance(error, KeyboardInterrupt):
+            lifeline.announce(_failure_of(lifeline.rank, error))
+        else:
+            announce_after_threads(_failure_of(lifeline.rank, error))
+
+    def announce_after_threads(failure: Failure) -> None:
+        """The job ends within a second of the news, which would cut a background save short."""
+        try:
+            wait_for_threads()
+        finally:
+            lifeline.announce(failure)
 
     def announce_exit(code: object) -> None:
         nonlocal exited_on_purpose
@@ -49,7 +60,7 @@ def install_exit_hooks(store: Store, lifeline: Lifeline) -> None:
         status = (code & 0xFF) if isinstance(code, int) else int(code is not None)
         if status and is_rank_process():
             reason = "" if isinstance(code, int) else f": {str(code)[:500]}"
-            lifeline.announce(
+            announce_after_threads(
                 Failure(lifeline.rank, f"exited with status {status}{reason}", status)
             )
 

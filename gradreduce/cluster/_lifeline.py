@@ -16,6 +16,7 @@ from gradreduce.cluster._lockstep import Lockstep
 from gradreduce.cluster._network import Links, WakingClock
 from gradreduce.cluster._notes import report
 from gradreduce.cluster._progress import main_frame
+from gradreduce.cluster._threads import report_interrupted_threads
 
 _TICK_SECONDS = 0.2
 
@@ -152,6 +153,8 @@ def _main_thread_place() -> str:
 
 
 def _flush_output() -> None:
+    with contextlib.suppress(OSError, ValueError):
+        report_interrupted_threads()
     logging.shutdown()
     for stream in (sys.stdout, sys.stderr):
         with contextlib.suppress(AttributeError, OSError, ValueError):

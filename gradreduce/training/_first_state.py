@@ -83,6 +83,7 @@ def first_state(
         slow = rounds.sites if rounds else slow_axes(reducer, shapes.params)
         reducer = rounds.within_site if rounds else reducer
         layout = plan_layout(grid, state, given, slow, shard_optimizer)
+        layout = dataclasses.replace(layout, window_steps=reducer.accumulation_steps)
         like = _grads_like(feeder, loss, reducer, shapes.params, example_batch, layout)
         step = Step(loss, reducer, update, StoredState(grid, layout))
         shards = step.shards(shapes.params).with_state_for(like)

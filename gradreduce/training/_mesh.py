@@ -42,6 +42,7 @@ class Layout:
         ranks: The number of dimensions of each leaf, not counting the replica axis.
         exported_specs: How leaves are split when they are handed back to the user.
         sites: The axes that span the sites, under local steps.
+        window_steps: The number of batches for which the accumulators were made, if it is known.
     """
 
     specs: tuple[tuple[str, P], ...] = ()
@@ -53,6 +54,7 @@ class Layout:
     ranks: tuple[tuple[str, int], ...] = ()
     exported_specs: tuple[tuple[str, P], ...] = ()
     sites: Names = ()
+    window_steps: int | None = None
 
     def is_per_site(self, path: str) -> bool:
         return bool(self.sites) and path.startswith(_PER_SITE) and path not in self.local

@@ -1,5 +1,6 @@
 """Saves that return before they have written anything."""
 
+import os
 import sys
 import threading
 
@@ -14,7 +15,7 @@ from jax.sharding import PartitionSpec as P
 from replicas import assert_same_bits, mesh_of, normal, several_devices
 
 import gradreduce as gr
-from gradreduce.checkpoint import _version_2
+from gradreduce.checkpoint import _disk, _version_2
 
 pytestmark = pytest.mark.filterwarnings("error::RuntimeWarning")
 
@@ -119,6 +120,20 @@ def test_a_failure_is_raised_by_wait_or_else_by_the_next_save(bucket):
     assert {name.split("/")[1] for name in bucket.files} == {"4"}
 
 
+@pytest.mark.filterwarnings("ignore:.*fork")
+def test_a_child_that_is_forked_during_a_save_does_not_hold_the_lock(tmp_path):
+    def holds_folder():
+        links = (os.path.realpath(f"/dev/fd/{name}") for name in os.listdir("/dev/fd"))
+        return os.path.realpath(tmp_path) in links
+
+    with _disk.locked(tmp_path):
+        if not (child := os.fork()):
+            os._exit(holds_folder())
+        assert os.waitpid(child, 0)[1] == 0 and holds_folder() == (sys.platform == "linux")
+        with pytest.raises(BlockingIOError), _disk.locked(tmp_path):
+            pass
+
+
 def test_bad_arguments_are_refused_at_once(tmp_path):
     with pytest.raises(TypeError, match="wait must be True or False"):
         save(tmp_path, 1, wait=None)
@@ -141,6 +156,8 @@ _version_2.write_pieces = lambda *args: time.sleep(0.2) or write(*args)
 atexit.register(print, "The script's own handler ran.")
 atexit.register(save, 0)  # This one fails, as it is not the latest.
 atexit.register(save, 2)
+log = open(sys.argv[1] + "/log.txt", "w")
+log.write("unflushed")
 save(1)
 """
     with jobs.Process([sys.executable, "-c", script, tmp_path]) as process:
@@ -148,3 +165,4 @@ save(1)
     assert result.status == 1 and "own handler ran" in result.stdout, result
     assert "already holds checkpoint 2" in result.stderr, result
     assert [gr.restore_params(tmp_path, step) for step in (1, 2)] == [1, 2]
+    assert (tmp_path / "log.txt").read_text() == "unflushed"

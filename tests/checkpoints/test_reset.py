@@ -1,6 +1,5 @@
 """Checkpoints restored under another compressor, accumulation or loss scale."""
 
-import warnings
 from pathlib import Path
 
 import jax
@@ -189,19 +188,26 @@ def test_an_unfinished_window_gives_its_true_mean_under_other_accumulation(tmp_p
         assert_close(step.params(state), with_adam(np.mean(x, (0, 1)) for x in windows)[0])
 
 
-@pytest.mark.parametrize("kind", ["sparse", "integer"])
-def test_an_unfinished_window_that_depends_on_its_length_is_not_silent(kind, tmp_path):
-    def state(steps, micro_step):
-        ids = np.arange(8 // steps, dtype=np.int32)  # The buffers have one shape at any length.
-        table = gr.RowTensor(ids, np.ones((len(ids), 2), np.float32), (9, 2))
-        reducer = gr.DistributedGradReducer(accumulation_steps=steps)
-        first = reducer.init(table if kind == "sparse" else np.int32(0))
-        return jax.tree.map(lambda x: np.full((2, *x.shape), micro_step, x.dtype), first)
+@slow
+@pytest.mark.filterwarnings("error")
+def test_an_unfinished_sparse_window_is_refused_only_under_another_length(tmp_path):
+    def started(steps):
+        """The accumulators have one shape at any length."""
+        step = gr.TrainStep(
+            lambda params, ids: gr.embedding_lookup(params["table"], ids).sum(),
+            optax.sgd(1),
+            gr.DistributedGradReducer(accumulation_steps=steps),
+            rows=lambda ids: {"table": ids},
+            mesh=mesh_of(2),
+        )
+        ids = np.arange(8 // steps, dtype=np.int32)
+        return step, step.init({"table": np.zeros((4, 1), np.float32)}, example_batch=ids), ids
 
-    for micro_step in (0, 3):
-        gr.save_checkpoint(tmp_path, state(4, micro_step), micro_step)
-    with pytest.warns(RuntimeWarning, match="if accumulation_steps has changed.*reset_reducer"):
-        gr.restore_checkpoint(tmp_path, state(2, 0))
-    with warnings.catch_warnings(action="error"):
-        gr.restore_checkpoint(tmp_path, state(2, 0), 0)
-        gr.restore_checkpoint(tmp_path, state(2, 0), reset_reducer=True)
+    step, state, ids = started(2)
+    gr.save_checkpoint(tmp_path, step(state, ids)[0], 1)
+    state, _ = step(gr.restore_checkpoint(tmp_path, started(2)[1]), ids)
+    assert_close(step.params(state)["table"], np.full((4, 1), -0.5))
+    _, like, _ = started(4)
+    with pytest.raises(ValueError, match=r"another length than 4.*reset_reducer"):
+        gr.restore_checkpoint(tmp_path, like)
+    assert gr.restore_checkpoint(tmp_path, like, reset_reducer=True).step[0] == 1

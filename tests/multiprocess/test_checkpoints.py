@@ -72,3 +72,22 @@ def test_a_background_failure_that_nobody_waits_for_fails_the_job(tmp_path):
     result = jobs.run(script, args=[tmp_path])
     assert result.status == 1, result
     assert result.output.count("already holds checkpoint 2") >= 2, result
+
+
+@pytest.mark.parametrize(("ending", "status"), [("sys.exit(99)", 99), ("1 / 0", 1)])
+def test_a_rank_that_fails_first_finishes_its_background_save(ending, status, tmp_path):
+    script = f"""
+        import sys, time
+        import gradreduce as gr
+        from gradreduce.checkpoint import _version_2
+
+        gr.init()
+        write = _version_2.write_pieces
+        _version_2.write_pieces = lambda *args: time.sleep(2.5) or write(*args)
+        gr.save_checkpoint(sys.argv[1], {{"params": 1.5}}, 1, wait=False)
+        if gr.rank() == 1:
+            {ending}
+    """
+    result = jobs.run(script, args=[tmp_path])
+    assert result.status == status and "waiting for the background save" in result.output, result
+    assert gr.restore_params(tmp_path) == 1.5
