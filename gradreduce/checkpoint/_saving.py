@@ -2,7 +2,9 @@
 
 import hashlib
 import math
+import threading
 from collections.abc import Callable, Iterator, Mapping
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 import jax
@@ -24,6 +26,8 @@ from gradreduce.core.placement import Held
 
 Digests = dict[str, list[tuple[str, str]]]  # for each path, (box, digest) pairs
 Index = tuple[slice, ...]
+
+_COPYING_THREADS = 4  # A copy's time goes into page faults, which several cores take side by side.
 
 
 class Saving:
@@ -59,19 +63,29 @@ class Saving:
 
         The state may then be donated or changed, and no later method uses a device.
         """
-        snapshot: dict[str, list[tuple[Index, NDArray[Any]]]] = {}
-        for path, leaf in self.leaves.items():
-            is_on_device = isinstance(leaf.value, Array)
+        shards = [
+            (path, index, fetch())
+            for path, leaf in self.leaves.items()
+            for index, fetch in self._own_shards(path)
+            if not (_is_replicated(leaf) and leaf.job_box(index, has_rows=True)[0][0])
+        ]
+
+        def copied(shard: tuple[str, Index, NDArray[Any]]) -> NDArray[Any]:
             # On a CPU, NumPy gets a view of the device's buffer. Elsewhere it gets its own copy.
-            snapshot[path] = [
-                (index, np.require(fetch(), requirements="O") if is_on_device else fetch().copy())
-                for index, fetch in self._own_shards(path)
-                if not (_is_replicated(leaf) and leaf.job_box(index, has_rows=True)[0][0])
-            ]
+            path, _, data = shard
+            is_copy = isinstance(self.leaves[path].value, Array) and data.flags.owndata
+            return data if is_copy else data.copy()
+
+        self._snapshot = {path: [] for path in self.leaves}
+        with ThreadPoolExecutor(_COPYING_THREADS) as pool:
+            # In an exit handler, Python starts no more threads.
+            copies = (pool.map if threading.main_thread().is_alive() else map)(copied, shards)
+            for (path, index, _), copy in zip(shards, copies, strict=True):
+                self._snapshot[path].append((index, copy))
+        for path, leaf in self.leaves.items():
             if not leaf.is_number:
                 shape = jax.ShapeDtypeStruct(leaf.shape, leaf.dtype, sharding=leaf.sharding)
                 self.leaves[path] = leaf._replace(value=shape)
-        self._snapshot = snapshot
 
     def drop_snapshot(self) -> None:
         """Frees the copies, which the traceback of a failed save would otherwise keep alive."""
