@@ -2,6 +2,7 @@ import os
 from pathlib import Path
 
 import jax
+import jobs
 import pytest
 from hypothesis import HealthCheck, settings
 
@@ -32,6 +33,20 @@ FULLY_OPTIMISED = (
     "image_losses/test_properties.py",
     "test_notebooks.py",
 )
+# What judges the bits of a compressor or a score, or a program's memory and loops, and the demo.
+WITH_DEFAULT_CODE_GENERATOR = (
+    "accelerator/*",
+    "compression/test_algorithms.py",
+    "compression/test_contract.py",
+    "compression/test_kernels.py",
+    "compression/test_quantized.py",
+    "compression/test_routes.py",
+    "examples/test_denoise.py",
+    "image_losses/*",
+    "*lowering*.py",
+    "*memory*.py",
+    "*sparse*.py",
+)
 
 
 @pytest.fixture(autouse=True, scope="module")
@@ -48,3 +63,26 @@ def skip_code_optimisation(request):
             patch.setenv(flag.upper(), "1")  # for the processes that the tests start
         yield
     jax.config.update(flag, before)
+
+
+@pytest.fixture(autouse=True, scope="module")
+def use_older_code_generator(request):
+    """JAX 0.10 generates a CPU's loops through MLIR, and its older way compiles twice as fast.
+
+    XLA reads its flags once in a process, so here the option has to be added to each compilation.
+    """
+    is_exempt = any(map(request.path.match, WITH_DEFAULT_CODE_GENERATOR))
+    if is_exempt or jax.__version_info__ >= (0, 11) or jax.config.jax_platforms != "cpu":
+        yield
+        return
+    from jax._src import compiler
+
+    def with_option(*args, env_options_overrides=None, **options):
+        overrides = {**(env_options_overrides or {}), "xla_cpu_use_fusion_emitters": False}
+        return get_compile_options(*args, env_options_overrides=overrides, **options)
+
+    get_compile_options = compiler.get_compile_options
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(compiler, "get_compile_options", with_option)
+        patch.setattr(jobs, "XLA_FLAGS", {"XLA_FLAGS": "--xla_cpu_use_fusion_emitters=false"})
+        yield

@@ -31,6 +31,8 @@ JOB_VARIABLES = (
     *("RANK", "WORLD_SIZE", "MASTER_", "JAX_COORDINATOR_", "JAX_PROCESS_", "JAX_NUM_PROCESSES"),
 )
 
+XLA_FLAGS = {}  # conftest.py sets this for the tests that may compile faster.
+
 needs_mpirun = pytest.mark.skipif(not shutil.which("mpirun"), reason="Open MPI is not installed")
 
 
@@ -63,7 +65,8 @@ def environment(extra=None):
     """This process's environment, less anything that describes a job, on the CPU."""
     dropped = (*JOB_VARIABLES, "JAX_NUM_CPU", "XLA_FLAGS")
     kept = {name: value for name, value in os.environ.items() if not name.startswith(dropped)}
-    return {**kept, "JAX_PLATFORMS": "cpu", **{k: str(v) for k, v in (extra or {}).items()}}
+    added = {k: str(v) for k, v in (extra or {}).items()}
+    return {**kept, "JAX_PLATFORMS": "cpu", **XLA_FLAGS, **added}
 
 
 class Process:
