@@ -1,4 +1,5 @@
 import os
+import re
 from pathlib import Path
 
 import jax
@@ -47,6 +48,32 @@ WITH_DEFAULT_CODE_GENERATOR = (
     "*memory*.py",
     "*sparse*.py",
 )
+
+
+COLLECTIVE = re.compile(r" (all-reduce|all-gather|all-to-all|reduce-scatter|collective-permute)\(")
+
+
+@pytest.fixture(autouse=True, scope="session")
+def recompile_what_could_deadlock():
+    """Before JAX 0.12.1, CPU devices can deadlock in a cached program whose loops communicate.
+
+    Plain JAX does so too. `gradreduce/core/compilation_cache.py` explains it.
+    """
+    from jax._src import compilation_cache
+
+    def load_if_safe(*args):
+        executable, seconds = load(*args)
+        for module in executable.hlo_modules() if executable else ():
+            # The bodies of loops and branches are printed before the entry computation.
+            if COLLECTIVE.search(module.to_string().partition("\nENTRY ")[0]):
+                return None, None
+        return executable, seconds
+
+    load = compilation_cache.get_executable_and_time
+    with pytest.MonkeyPatch.context() as patch:
+        if jax.__version_info__ < (0, 12, 1) and jax.config.jax_platforms == "cpu":
+            patch.setattr(compilation_cache, "get_executable_and_time", load_if_safe)
+        yield
 
 
 @pytest.fixture(autouse=True, scope="module")

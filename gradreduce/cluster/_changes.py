@@ -18,6 +18,7 @@ Change = Literal[
     "batch_scheduling",
     "collective_timeout",
     "no_source_locations",
+    "no_unsafe_cache",
     "allocator",
 ]
 Changes = frozenset[Change]

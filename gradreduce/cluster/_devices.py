@@ -22,6 +22,7 @@ import numpy as np
 from gradreduce.cluster._changes import Changes
 from gradreduce.cluster._failure import name_ranks
 from gradreduce.core import jax_private
+from gradreduce.core.compilation_cache import disable_cache_if_unsafe
 
 _GPU_DRIVERS = ("/dev/nvidiactl", "/dev/kfd", "/dev/dxg")  # NVIDIA, AMD, and WSL.
 _GPU_VARIABLES = ("CUDA_VISIBLE_DEVICES", "HIP_VISIBLE_DEVICES", "ROCR_VISIBLE_DEVICES")
@@ -92,6 +93,8 @@ def start(interface: str | None, own_ip: str | None, timeout: float, changes: Ch
     # Source locations are compiled into programs, and Gloo deadlocks when ranks' programs differ.
     if "no_source_locations" in changes and "JAX_TRACEBACK_IN_LOCATIONS_LIMIT" not in os.environ:
         jax.config.update("jax_traceback_in_locations_limit", 0)
+    if "no_unsafe_cache" in changes:
+        disable_cache_if_unsafe()
     # Gloo connects at the first collective and waits only 30 s, so run one while all are here.
     ones = np.ones(jax.local_device_count(), np.float32)
     jax.pmap(lambda x: jax.lax.psum(x, "devices"), "devices")(ones).block_until_ready()

@@ -14,6 +14,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
+from gradreduce.core.compilation_cache import disable_cache_if_unsafe
 from gradreduce.core.dtypes import from_bits, to_bits
 from gradreduce.core.varying import Tree, vary_over, varying_axes
 
@@ -77,6 +78,8 @@ class Axis:
             size = lax.axis_size(names)
         except NameError:
             return None
+        # Every program with a collective of ours is traced through here, even without `gr.init()`.
+        disable_cache_if_unsafe()
         checked = frozenset(name for name in names if varying_axes(lax.axis_index(name)))
         return cls(names, size, checked)
 

@@ -5,6 +5,7 @@ import platform
 import re
 from pathlib import Path
 
+import jax
 import pytest
 
 from gradreduce.cluster._changes import ALL_CHANGES
@@ -12,6 +13,7 @@ from gradreduce.cluster._network import reserved_loopback_address
 
 SCRIPT = Path(__file__).parent / "scripts" / "changes.py"
 SOME = ["watchdog", "gpu_sharing", "proxy_bypass", "batch_scheduling", "no_source_locations"]
+NOT_NEEDED = {"no_unsafe_cache"} if jax.__version_info__ >= (0, 12, 2) else set()
 
 
 @pytest.mark.skipif(platform.libc_ver()[0] != "glibc", reason="reads Linux's and glibc's state")
@@ -37,7 +39,7 @@ def test_init_makes_only_the_changes_that_are_not_disabled(fork, disable):
         if disable == "all":
             assert report == {"made": [], "variables_and_flags": []}
         else:
-            assert set(report["made"]) == ALL_CHANGES - set(disable)
+            assert set(report["made"]) == ALL_CHANGES - NOT_NEEDED - set(disable)
 
 
 @pytest.mark.slow

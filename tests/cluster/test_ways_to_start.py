@@ -6,7 +6,6 @@ import os
 import re
 import subprocess
 
-import jax
 import jobs
 import pytest
 
@@ -143,27 +142,6 @@ def test_a_spawned_worker_stays_out_of_the_job_and_knows_its_parents_place(fork)
     """
     result = fork.launcher(source, "-np", 2).wait()
     assert (result.status, result.lines(0)) == (0, ["[0, 2, 2, False]"]), result
-
-
-@pytest.mark.slow
-def test_a_restarted_job_finds_its_programs_in_the_compilation_cache(fork, tmp_path):
-    """Only rank 0 writes to the cache, and JAX 0.10 gives each CPU rank keys of its own."""
-    sharing_keys = 1 if jax.__version_info__ < (0, 12) else 2
-    source = f"""
-        import jax
-        import gradreduce as gr
-        jax.config.update("jax_compilation_cache_dir", {str(tmp_path)!r})
-        jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
-        events = []
-        jax.monitoring.register_event_listener(lambda event, **_: events.append(event))
-        gr.init()  # It compiles one collective.
-        print("hits", events.count("/jax/compilation_cache/cache_hits"))
-    """
-    for hits in range(2):
-        results = reports_of(fork.ranks(source))
-        assert [result.status for result in results] == [0, 0], results
-        for result in results[: sharing_keys if hits else 1]:
-            assert f"hits {hits}" in result.stdout, result
 
 
 @pytest.fixture

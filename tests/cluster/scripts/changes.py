@@ -74,6 +74,7 @@ signs = {
     "proxy_bypass": ["no_grpc_proxy" in variables],
     "collective_timeout": ["XLA_FLAGS" in variables],
     "no_source_locations": ["jax_traceback_in_locations_limit" in flags],
+    "no_unsafe_cache": ["jax_enable_compilation_cache" in flags],
     "allocator": [keeps_freed_memory()],
     **{name: [is_made] for name, is_made in seen.items()},
 }
