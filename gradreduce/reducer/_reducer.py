@@ -92,8 +92,6 @@ class DistributedGradReducer:
     sparse_as_dense: SparseAsDense = False
     warmup_steps: int = 0
     compress_over: AxisName = None
-    # The default equals 262144 but means each platform's own size, so comparisons need this too.
-    _has_default_buckets: bool = field(default=False, init=False)
 
     def __post_init__(self) -> None:
         names = axis_names(self.axis_name)
@@ -121,9 +119,8 @@ class DistributedGradReducer:
             "accumulation_steps": whole_number("accumulation_steps", self.accumulation_steps),
             "warmup_steps": whole_number("warmup_steps", self.warmup_steps, minimum=0),
         }
-        if isinstance(self.bucket_bytes, type(DEFAULT_BUCKET_BYTES)):
+        if self._has_default_buckets:
             del checked["bucket_bytes"]  # As a plain int it would hold on every platform.
-            checked["_has_default_buckets"] = True
         for name, value in checked.items():
             object.__setattr__(self, name, value)
 
@@ -224,19 +221,26 @@ class DistributedGradReducer:
         plan = self._plan(shards).scattered(splits)
         return count_traffic(plan, sizes, functools.partial(self._bind, plan))
 
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        # The pickles of earlier releases lack this field.
-        is_default = isinstance(state["bucket_bytes"], type(DEFAULT_BUCKET_BYTES))
-        vars(self).update(state, _has_default_buckets=is_default)
+    def __eq__(self, other: object) -> bool:
+        def settings(reducer: Any) -> list[Any]:
+            options = [getattr(reducer, option.name) for option in dataclasses.fields(reducer)]
+            return [*options, reducer._has_default_buckets]
+
+        return settings(self) == settings(other) if type(other) is type(self) else NotImplemented
 
     def __repr__(self) -> str:
         changed = [
             f"{option.name}={getattr(self, option.name)!r}"
-            for option in dataclasses.fields(self)[1:-1]
+            for option in dataclasses.fields(self)[1:]
             if getattr(self, option.name) != option.default
             or (option.name == "bucket_bytes" and not self._has_default_buckets)
         ]
         return f"DistributedGradReducer({', '.join([repr(self.axis_name), *changed])})"
+
+    @property
+    def _has_default_buckets(self) -> bool:
+        """The default `bucket_bytes` equals 262144, but means each platform's own size."""
+        return isinstance(self.bucket_bytes, type(DEFAULT_BUCKET_BYTES))
 
     def _plan(self, tree: PyTree) -> Plan:
         return plan_tree(tree, self.allreduce_filter, self.ps_parameters, self.compression)

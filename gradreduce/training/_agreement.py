@@ -41,7 +41,7 @@ def check_agreement(
     facts[f"the order of the leaves of {name}"] = ", ".join(facts)
     if reducer is not None:
         for option in dataclasses.fields(reducer):
-            if option.init and option.name not in _PER_LEAF_OPTIONS:
+            if option.name not in _PER_LEAF_OPTIONS:
                 facts[f"the reducer's {option.name}"] = repr(getattr(reducer, option.name))
         if reducer._has_default_buckets:
             facts["the reducer's bucket_bytes"] = "the platform's default"

@@ -145,10 +145,9 @@ def test_the_backward_order_is_read_from_the_program(transform, mode):
 
 
 @pytest.mark.parametrize("options", [{}, {"bucket_bytes": 262144}])
-def test_a_reducer_that_an_earlier_release_pickled_equals_a_new_one(options):
-    old = Reducer(**options)
-    vars(old).pop("_has_default_buckets", None)
-    assert pickle.loads(pickle.dumps(old)) == Reducer(**options)
+def test_a_pickled_reducer_equals_a_new_one(options):
+    loaded = pickle.loads(pickle.dumps(Reducer(**options)))
+    assert loaded == Reducer(**options) and hash(loaded) == hash(Reducer(**options))
 
 
 def test_reducers_that_compile_different_programs_are_not_equal():
