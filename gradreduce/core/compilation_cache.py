@@ -1,6 +1,6 @@
 """Keeps JAX's persistent compilation cache from corrupting the collectives of CPU processes.
 
-Before JAX 0.12.1, an XLA:CPU program that is loaded from that cache no longer orders the
+Before JAX 0.12.1, an XLA:CPU program that is loaded from that cache does not order the
 collectives inside a loop or a branch against those outside it. Gloo pairs collectives by their
 order, so it then adds up unrelated arrays, and reports no error. Devices of one process pair them
 by name, so they can only deadlock, and XLA reports that.
@@ -27,16 +27,17 @@ def disable_cache_if_unsafe() -> None:
     """
     is_unsafe = (
         not _CPU_JOBS_CAN_USE_CACHE
-        and jax.config.values["jax_enable_compilation_cache"]
         and jax.distributed.is_initialized()
         and jax_private.process_id_and_count()[1] > 1
         and jax.default_backend() == "cpu"
     )
     if not is_unsafe:
         return
+    was_enabled = jax.config.values["jax_enable_compilation_cache"]
     jax.config.update("jax_enable_compilation_cache", False)
-    compilation_cache.reset_cache()  # Otherwise JAX reads that option only once.
-    if jax.config.values["jax_compilation_cache_dir"]:
+    # JAX reads that option only once, so the cache may be open even if the option was off.
+    compilation_cache.reset_cache()
+    if was_enabled and jax.config.values["jax_compilation_cache_dir"]:
         warnings.warn(
             f"gradreduce has turned off JAX's compilation cache. With JAX {jax.__version__}, a "
             "program that CPU processes load from it can hang or return wrong sums. Upgrade "

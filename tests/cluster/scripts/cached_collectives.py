@@ -1,6 +1,6 @@
 """Sums inside a loop and beside it, timed so that two ranks reach those sums in opposite orders.
 
-Its arguments are the cache's folder, "gr.init" or "jax", rank 0's address, and the rank.
+Its arguments are the cache's folder, the way to start, rank 0's address, and the rank.
 """
 
 import contextlib
@@ -33,6 +33,8 @@ else:
     )
     bind_gloo(None, "127.0.0.1", contextlib.nullcontext)  # Tests stay on loopback.
     jnp.zeros(3).block_until_ready()  # From its first program on, JAX has the cache open.
+    if start == "jax, turning the cache off too late":
+        jax.config.update("jax_enable_compilation_cache", False)
     total = gr.DistributedGradReducer("data", mean=False)
 
 
