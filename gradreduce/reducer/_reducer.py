@@ -11,6 +11,7 @@ A "window" is the `accumulation_steps` updates whose gradients are exchanged tog
 
 import dataclasses
 import functools
+import operator
 from collections.abc import Callable, Hashable, Mapping
 from dataclasses import KW_ONLY, dataclass, field
 from typing import Any, TypeVar, cast
@@ -222,11 +223,11 @@ class DistributedGradReducer:
         return count_traffic(plan, sizes, functools.partial(self._bind, plan))
 
     def __eq__(self, other: object) -> bool:
-        def settings(reducer: Any) -> list[Any]:
-            options = [getattr(reducer, option.name) for option in dataclasses.fields(reducer)]
-            return [*options, reducer._has_default_buckets]
-
-        return settings(self) == settings(other) if type(other) is type(self) else NotImplemented
+        if type(other) is not type(self):
+            return NotImplemented
+        names = [option.name for option in dataclasses.fields(DistributedGradReducer)]
+        settings = operator.attrgetter(*names, "_has_default_buckets")
+        return settings(self) == settings(other)
 
     def __repr__(self) -> str:
         changed = [

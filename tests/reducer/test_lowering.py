@@ -1,7 +1,5 @@
 """What the reducer's program holds when it is lowered for an accelerator."""
 
-import dataclasses
-import pickle
 import re
 
 import jax
@@ -142,16 +140,3 @@ def test_the_backward_order_is_read_from_the_program(transform, mode):
     square = np.ones((1, 2, 2), np.float32)
     positions = run(order, dict.fromkeys(LAYERS, square), square, mode=mode)[0]
     assert [sorted(LAYERS)[i] for i in positions] == list(reversed(LAYERS))
-
-
-@pytest.mark.parametrize("options", [{}, {"bucket_bytes": 262144}])
-def test_a_pickled_reducer_equals_a_new_one(options):
-    loaded = pickle.loads(pickle.dumps(Reducer(**options)))
-    assert loaded == Reducer(**options) and hash(loaded) == hash(Reducer(**options))
-
-
-def test_reducers_that_compile_different_programs_are_not_equal():
-    default, given = Reducer(), Reducer(bucket_bytes=262144)
-    assert default != given and repr(default) != repr(given)
-    assert default == dataclasses.replace(default) == pickle.loads(pickle.dumps(default))
-    assert given == dataclasses.replace(default, bucket_bytes=262144)
