@@ -6,6 +6,7 @@ import re
 from pathlib import Path
 
 import jax
+import jax.experimental.serialize_executable  # The manual names it, and JAX does not import it.
 import numpy as np
 import optax
 
