@@ -1,5 +1,4 @@
 import os
-import re
 from pathlib import Path
 
 import jax
@@ -50,9 +49,6 @@ WITH_DEFAULT_CODE_GENERATOR = (
 )
 
 
-COLLECTIVE = re.compile(r" (all-reduce|all-gather|all-to-all|reduce-scatter|collective-permute)\(")
-
-
 @pytest.fixture(autouse=True, scope="session")
 def recompile_what_could_deadlock():
     """Before JAX 0.12.1, CPU devices can deadlock in a cached program whose loops communicate.
@@ -62,10 +58,12 @@ def recompile_what_could_deadlock():
     from jax._src import compilation_cache
 
     def load_if_safe(*args):
+        from replicas import hlo_collectives  # Importing it starts JAX's backend.
+
         executable, seconds = load(*args)
         for module in executable.hlo_modules() if executable else ():
             # The bodies of loops and branches are printed before the entry computation.
-            if COLLECTIVE.search(module.to_string().partition("\nENTRY ")[0]):
+            if hlo_collectives(module.to_string().partition("\nENTRY ")[0]):
                 return None, None
         return executable, seconds
 
